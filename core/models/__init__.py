@@ -1,0 +1,1 @@
+"""From a model name to a compiled model with a KV cache."""

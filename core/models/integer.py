@@ -1,0 +1,149 @@
+"""Integer matrix products for CPUs that lack VNNI instructions, such as AMD's before Zen 4.
+
+There OpenVINO widens INT8 weights to floats, so that each extra token in a pass costs a quarter of a
+whole pass and speculation barely pays. Its 1x1 convolution does have an integer kernel on those
+CPUs, so we restate each product `x @ W.T` as one. The kernel has a single scale for each token, and
+language models' activations have outliers, which two steps flatten without changing the product:
+
+1. Smoothing scales each channel of x down, and the same column of W up, by a calibrated factor.
+2. A Hadamard rotation of both spreads what is left of an outlier over a block of channels.
+"""
+
+import math
+import mmap
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from numpy.typing import NDArray
+
+from core.models.base import UnsupportedError
+
+Floats = NDArray[np.float32]
+
+ROTATION_BLOCK = 128
+# The kernel adds two neighbouring products in 16 bits. These ranges share that budget evenly.
+ACTIVATION_RANGE = 90
+PAIR_RANGE = (2**15 - 1) // (2 * ACTIVATION_RANGE + 1) - 1
+
+
+class IntegerWeights(NamedTuple):
+    weights: NDArray[np.int8]
+    scales: Floats  # for each output
+    offsets: Floats  # for each output: undoes the shift that makes activations unsigned
+    smoothing: Floats  # for each input
+
+
+def products(graph: ov.Model) -> list[list[ov.Node]]:
+    """The graph's weight products, grouped by the activations that they share."""
+    groups: dict[ov.Output, list[ov.Node]] = defaultdict(list)
+    for node in graph.get_ordered_ops():
+        if node.get_type_name() == "MatMul":
+            weights = node.get_input_partial_shape(1)
+            if weights.is_static and len(weights) == 2:
+                groups[node.input_value(0)].append(node)
+    return list(groups.values())
+
+
+def quantize(weights: Floats, activations: Floats) -> IntegerWeights:
+    """Prepare one product, given what it saw of a calibration text, one row a token."""
+    # The first token's activations are huge and unlike the others. It gets a say, but a small one.
+    power = np.square(activations[1:]).mean(axis=0) + 0.02 * np.square(activations[0])
+    power += 0.3 * np.median(power) + 1e-12
+    smoothing = ((np.einsum("nk,nk->k", weights, weights) + 1e-12) / power) ** 0.25
+    rotation = _rotation(weights.shape[1])
+    rotated = ((weights / smoothing).reshape(-1, len(rotation)) @ rotation).reshape(weights.shape)
+    pairs = np.abs(rotated[:, ::2] + rotated[:, 1::2]).max(axis=1)
+    steps = np.maximum(np.abs(rotated).max(axis=1) / 127, pairs / PAIR_RANGE) + 1e-20
+    rotated /= steps[:, None]
+    integers = np.rint(rotated, out=rotated).astype(np.int8)
+    scales = steps / ACTIVATION_RANGE
+    offsets = -(ACTIVATION_RANGE + 1) * integers.sum(axis=1, dtype=np.int32) * scales
+    return IntegerWeights(integers, *(values.astype(np.float32) for values in (scales, offsets, smoothing)))
+
+
+def multiply(activations: ov.Output, prepared: IntegerWeights) -> ov.Output:
+    """The nodes that compute one prepared product, as [tokens, 1, outputs]."""
+    outputs, inputs = prepared.weights.shape
+    rotation = _rotation(inputs)
+    blocks = ops.reshape(ops.multiply(activations, np.array(prepared.smoothing)), [-1, len(rotation)], False)
+    rotated = ops.reshape(ops.matmul(blocks, rotation, False, False), [1, 1, -1, inputs], False)
+    peak = ops.reduce_max(ops.absolute(rotated), [3], True)
+    scaled = ops.multiply(ops.divide(rotated, peak), np.float32(ACTIVATION_RANGE))
+    unsigned = ops.fake_quantize(
+        ops.add(scaled, np.float32(ACTIVATION_RANGE + 1)), *np.array([0, 255] * 2, np.float32), 256
+    )
+    stored = ops.constant(prepared.weights.reshape(outputs, inputs, 1, 1), shared_memory=True)
+    kernel = ops.multiply(ops.convert(stored, np.float32), np.array(prepared.scales).reshape(outputs, 1, 1, 1))
+    # Tokens lie along the image's width, so that they share each load of the weights.
+    image = ops.convolution(ops.transpose(unsigned, [0, 3, 1, 2]), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
+    image = ops.add(image, np.array(prepared.offsets).reshape(1, outputs, 1, 1))
+    # Of the orders that put tokens first, this one transposes four times faster than the rest.
+    rows = ops.multiply(ops.transpose(image, [3, 0, 2, 1]), ops.reshape(peak, [-1, 1, 1, 1], False))
+    return ops.reshape(rows, [-1, 1, outputs], False).output(0)
+
+
+def save(graph: ov.Model, activations: list[Floats], folder: Path) -> None:
+    for index, (group, seen) in enumerate(zip(products(graph), activations, strict=True)):
+        weights = np.concatenate([_weights(node) for node in group])
+        for name, values in quantize(weights, seen.reshape(-1, weights.shape[1]))._asdict().items():
+            np.save(folder / f"{index}-{name}.npy", values)
+
+
+def rewrite(graph: ov.Model, folder: Path) -> list[mmap.mmap]:
+    """Replace the graph's weight products with those that `save` prepared. Returns the files' mappings."""
+    mappings = []
+    for index, group in enumerate(products(graph)):
+        files = [folder / f"{index}-{name}.npy" for name in IntegerWeights._fields]
+        arrays = [np.load(file, mmap_mode="c") for file in files]
+        mappings.append(arrays[0].base)
+        joint = multiply(group[0].input_value(0), IntegerWeights(*arrays))
+        widths = [node.get_output_partial_shape(0)[-1].get_length() for node in group]
+        parts = ops.variadic_split(joint, 2, widths).outputs() if len(group) > 1 else [joint]
+        for node, part in zip(group, parts, strict=True):
+            flat = len(node.get_output_partial_shape(0)) == 2
+            node.output(0).replace(ops.squeeze(part, [1]).output(0) if flat else part)
+    graph.validate_nodes_and_infer_types()
+    return mappings
+
+
+def drop_pages(mappings: list[mmap.mmap]) -> None:
+    """After its first pass OpenVINO reads only its own repacked copy, and ours would double the memory."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapping in mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _rotation(inputs: int) -> Floats:
+    size = math.gcd(inputs, ROTATION_BLOCK)
+    if size < 16:
+        raise UnsupportedError(f"a layer's width, {inputs}, is no multiple of 16")
+    hadamard: NDArray[np.floating] = np.ones((1, 1))
+    while len(hadamard) < size:
+        hadamard = np.kron(hadamard, [[1, 1], [1, -1]])
+    # Scrambled signs keep a constant input from becoming one spike. Stored weights depend on them.
+    signs = np.array([1 - 2 * (pow(row + 2, 65, 131) == 1) for row in range(size)])
+    return np.asarray(hadamard * signs[:, None] / math.sqrt(size), np.float32)
+
+
+def _weights(product: ov.Node) -> Floats:
+    weights = _evaluate(product.input_value(1).get_node())
+    return weights if product.get_attributes()["transpose_b"] else weights.T
+
+
+def _evaluate(node: ov.Node) -> Floats:
+    """The value of the nodes that decompress a weight."""
+    kind = node.get_type_name()
+    if kind == "Constant" and node.get_element_type() != ov.Type.bf16:
+        return np.asarray(node.get_data(), np.float32)
+    inputs = [_evaluate(source.get_node()) for source in node.input_values()]
+    if kind == "Convert":
+        return inputs[0]
+    if kind == "Multiply":
+        return inputs[0] * inputs[1]
+    if kind == "Subtract":
+        return inputs[0] - inputs[1]
+    raise UnsupportedError("its weights are not plain INT8")

@@ -1,0 +1,117 @@
+"""Real models on OpenVINO."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from core import load_pair, race
+from core.experiments.stack import read_afresh
+from core.models import graph
+from core.models.base import Feed, UnsupportedError
+from core.models.selfcheck import SAMPLE, divergence, widest_exact_pass
+from tests.models import SMALL, SMOL
+from tests.toy import ToyModel, random_logits
+
+PROMPT = "Explain in a few sentences why the sky is blue."
+
+
+def test_full_precision_matches_transformers_token_for_token():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    pair = load_pair(target=SMOL, precision="fp32", max_context=256)
+    inputs = pair.tokenizer.pretrained.apply_chat_template(
+        [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    original = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    expected = original.generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert race(pair, PROMPT, max_new_tokens=40).autoregressive.token_ids == expected.tolist()
+
+
+@pytest.mark.parametrize("settings", [{}, {"k": 16}, {"temperature": 0.8, "top_p": 0.95, "k": 3, "drafter": "model"}])
+def test_both_lanes_write_the_same_text(small_pair, settings):
+    record = race(small_pair, PROMPT, max_new_tokens=32, **settings)
+    assert record.setup.bit_identical and record.identical
+    assert "blue" in record.speculative.text
+
+
+@pytest.mark.parametrize(
+    "models", [{"pair": "gpt2"}, {"target": "EleutherAI/pythia-160m", "precision": "fp16"}], ids=["gpt2", "neox"]
+)
+def test_other_architectures_continue_a_text(models):
+    pair = load_pair(**models, max_context=256)
+    record = race(pair, "one, two, three, four, five,", max_new_tokens=16, k=4)
+    assert record.speculative.text.startswith(" six, seven")
+    assert (record.identical, record.setup.bit_identical, record.setup.target.kernels) == (True, True, "standard")
+    assert record.speculative.accepted > 0
+
+
+@pytest.mark.parametrize("cut_at", [None, 2])
+def test_logits_are_bit_identical_however_tokens_are_grouped(small_pair, monkeypatch, cut_at):
+    model, text = small_pair.target, small_pair.tokenizer.encode(SAMPLE)[:48]
+    if cut_at:
+        monkeypatch.setattr(model, "exact_width", cut_at)
+
+    def in_passes_of(kept):
+        with closing(model.open(64)) as sequence:
+            model.forward([Feed(sequence, text[:24], is_prompt=True)])
+            rows = []
+            for start in range(24, 48, kept):
+                fed = text[start : start + kept] + [777] * (kept // 2)
+                rows.append(model.forward([Feed(sequence, fed, len(fed))])[0][:kept])
+                sequence.roll_back(start + kept)
+            return np.concatenate(rows)
+
+    singly = in_passes_of(1)
+    for kept in (2, 3, 12):
+        np.testing.assert_array_equal(in_passes_of(kept), singly)
+
+
+def test_the_pool_gets_its_blocks_back(tiny_pair):
+    model = tiny_pair.target
+    sequences = [model.open(512) for _ in range(3)]
+    assert not model.has_room(512)
+    for sequence in sequences:
+        sequence.close()
+    assert model.has_room(3 * 512)
+
+
+def test_integer_kernels_stay_close_and_exact(small_pair):
+    pair = load_pair(**SMALL | {"kernels": "integer", "draft": None})
+    text = pair.encode(PROMPT, raw=False) + race(small_pair, PROMPT, max_new_tokens=40).speculative.token_ids
+    assert (pair.setup.target.kernels, pair.setup.bit_identical) == ("integer", True)
+    assert 0 < divergence(*(read_afresh(each.target, text, 40) for each in (small_pair, pair))).mean() < 0.03
+
+
+def test_a_refused_fast_path_falls_back_and_says_so(monkeypatch, small_pair):
+    def refuse(_):
+        raise RuntimeError("no pattern matched")
+
+    monkeypatch.setattr(graph, "paged_attention_transformation", refuse)
+    pair = load_pair(**SMALL)
+    record = race(pair, "Count from one to twenty in words.", max_new_tokens=16, k=4, drafter="model")
+    assert (record.setup.target.kernels, record.setup.bit_identical) == ("stateful", False)
+    assert "slower path, because OpenVINO has no paged attention" in " ".join(record.setup.notes)
+    text = pair.encode(record.prompt, raw=False)
+    with closing(pair.target.open(100)) as sequence:
+        pair.target.forward([Feed(sequence, [*text[:-1], 5, 6, 7], is_prompt=True)])
+        sequence.roll_back(len(text) - 1)
+        (logits,) = pair.target.forward([Feed(sequence, text[-1:])])
+    assert divergence(read_afresh(small_pair.target, text, 1), logits)[0] < 0.03
+
+
+def test_the_check_at_load_finds_rounding_and_wrong_logits():
+    class Rounding(ToyModel):
+        def forward(self, feeds):
+            return [rows + 1e-4 * (len(rows) > 4) for rows in super().forward(feeds)]
+
+    class Forgetful(ToyModel):
+        def forward(self, feeds):
+            return [rows if feeds[0].is_prompt else -rows for rows in super().forward(feeds)]
+
+    logits, sample = random_logits(1, 50), list(range(50))
+    assert widest_exact_pass(ToyModel(logits), sample) == 32
+    assert widest_exact_pass(Rounding(logits), sample) == 4
+    with pytest.raises(UnsupportedError, match="wrong"):
+        widest_exact_pass(Forgetful(logits), sample)

@@ -1,0 +1,176 @@
+"""Tiny exact models. Their logits are a function of what their cache holds, so a stale cache shows."""
+
+import time
+import zlib
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import tokenizers
+
+from core import Record, Settings
+from core.decoding.answer import Answer
+from core.decoding.decoder import Decoder
+from core.models.base import Feed, LanguageModel
+from core.models.pair import Pair
+from core.models.tokenizer import Tokenizer
+from core.record import Guess, Lane, ModelInfo, Setup, Step, Token
+
+EOS, OTHER_EOS, VOCABULARY = 256, 257, 258
+
+
+def byte_tokenizer():
+    """A token is a byte, and its id that byte's value."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocabulary = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<eos>", "<end>"])
+    return backend
+
+
+TOKENIZER = Tokenizer(SimpleNamespace(backend_tokenizer=byte_tokenizer(), chat_template=None))
+
+
+class ToyModel(LanguageModel):
+    def __init__(self, logits_after, vocabulary=VOCABULARY, max_context=4096, pool=10**9, seconds=0.0):
+        self.logits_after, self.vocabulary, self.max_context = logits_after, vocabulary, max_context
+        self.cache_bytes_per_token, self.pool, self.seconds = 1000, pool, seconds
+        self.caches, self.passes = {}, []
+
+    def has_room(self, capacity):
+        return sum(sequence.capacity for sequence in self.caches) + capacity <= self.pool
+
+    def open(self, capacity, exact=True):
+        assert capacity <= self.max_context and self.has_room(capacity)
+        sequence = super().open(capacity, exact)
+        self.caches[sequence] = []
+        return sequence
+
+    def release(self, sequence):
+        self.caches.pop(sequence, None)
+
+    def forward(self, feeds):
+        if self.seconds:
+            time.sleep(self.seconds)
+        self.passes.append([len(feed.tokens) for feed in feeds])
+        return [self._rows(feed) for feed in feeds]
+
+    def _rows(self, feed):
+        sequence = feed.sequence
+        assert feed.tokens and max(feed.tokens) < self.vocabulary
+        text = self.caches[sequence] = self.caches[sequence][: sequence.length] + feed.tokens
+        sequence.length = len(text)
+        assert len(text) <= sequence.capacity
+        ends = range(len(text) - feed.rows + 1, len(text) + 1)
+        return np.array([self.logits_after(text[:end]) for end in ends], np.float32)
+
+
+def random_logits(seed, vocabulary, memory=3, spread=1.5, letters=False):
+    """Logits that depend on the last few tokens, and on nothing else."""
+
+    def logits_after(text):
+        logits = np.random.default_rng([seed, zlib.crc32(repr(text[-memory:]).encode())]).normal(0, spread, vocabulary)
+        if letters:
+            logits[[*b" aeinost"]] += 30
+        return logits
+
+    return logits_after
+
+
+def blend(first, second, share):
+    return lambda text: first(text) + share * second(text)
+
+
+def reciting(script, start, vocabulary=VOCABULARY):
+    """Logits that spell out `script` after a prompt of `start` tokens, and then stop."""
+
+    def logits_after(text):
+        logits = np.zeros(vocabulary)
+        logits[[*script, EOS][min(len(text) - start, len(script))]] = 20
+        return logits
+
+    return logits_after
+
+
+def info(name):
+    sizes = {"parameters": 1, "weights_bytes": 1, "max_context": 4096, "cache_bytes_per_token": 1000}
+    return ModelInfo(name=name, precision="fp32", kernels="standard", **sizes)
+
+
+SETUP = Setup(
+    target=info("toy-target"),
+    draft=info("toy-draft"),
+    device="CPU",
+    processor="toy",
+    system="toy",
+    threads=1,
+    openvino="none",
+    bit_identical=True,
+)
+
+
+def toy_pair(target, draft, stop_tokens=(EOS,)):
+    return Pair(target, draft, TOKENIZER, frozenset(stop_tokens), SETUP)
+
+
+def wordy_pair(report=None, seconds=0.0, load_seconds=0.0, **options):
+    """A target that writes letters without end, and a draft that is often right. Also serves as a loader."""
+    time.sleep(load_seconds)
+    logits = random_logits(1, VOCABULARY, letters=True)
+    draft = blend(logits, random_logits(2, VOCABULARY), 0.35)
+    return toy_pair(ToyModel(logits, seconds=seconds, **options), ToyModel(draft, seconds=seconds / 12, **options))
+
+
+def decode(pair, prompt, speculative=True, **settings):
+    """Run a decoder with no lane around it. Returns the answer and the steps' outcomes."""
+    answer, outcomes = Answer(pair, prompt, Settings(**settings)), []
+    with closing(Decoder(pair, answer, speculative)) as decoder:
+        logits = None
+        while not answer.finish_reason:
+            item, logits = decoder.work.send(logits), None
+            if isinstance(item, Feed):
+                (logits,) = item.sequence.model.forward([item])
+            else:
+                outcomes.append(item)
+    return answer, outcomes
+
+
+def made_up_record(plain_seconds=4.0, speculative_seconds=2.0, rounds=10, prompt="Count", word="word "):
+    """Both lanes write 1 + 3 × rounds tokens. Each speculative round keeps two guesses of three."""
+
+    def token(origin):
+        return Token(id=7, text=word, origin=origin)
+
+    first = Step(kind="prefill", clock=0.2, target_seconds=0.2, tokens=[token("target")], target_cache=5)
+    each = (plain_seconds - 0.2) / (3 * rounds)
+    plain = [
+        Step(kind="round", clock=0.2 + n * each, target_seconds=each, tokens=[token("target")], target_cache=5 + n)
+        for n in range(1, 3 * rounds + 1)
+    ]
+    each = (speculative_seconds - 0.2) / rounds
+    guesses = [Guess(id=7, text=word, source="model")] * 2 + [Guess(id=8, text="wrong", source="model")]
+    speculative = [
+        Step(
+            kind="round",
+            clock=0.2 + n * each,
+            target_seconds=0.75 * each,
+            draft_seconds=0.25 * each,
+            guesses=guesses,
+            kept=2,
+            tokens=[token("model"), token("model"), token("correction")],
+            target_cache=5 + 3 * n,
+            draft_cache=5 + 3 * n,
+            draft_cache_peak=5 + 3 * n,
+        )
+        for n in range(1, rounds + 1)
+    ]
+    lanes = {
+        name: Lane(text=word * (1 + 3 * rounds), finish_reason="length", steps=[first, *steps])
+        for name, steps in (("autoregressive", plain), ("speculative", speculative))
+    }
+    return Record(
+        created="2026-01-01T00:00:00", prompt=prompt, prompt_tokens=5, settings=Settings(), setup=SETUP, **lanes
+    )
