@@ -1,0 +1,17 @@
+"""Autoregressive decoding: one pass of the target for each token."""
+
+from core.decoding.answer import Answer
+from core.decoding.work import Outcome, Work, forward, prefill
+from core.models.base import Sequence
+
+
+def first_token(answer: Answer, cache: Sequence) -> Work[None]:
+    logits = yield from prefill(cache, answer.text, "prefill")
+    yield Outcome("prefill", [answer.sample(logits[0])], logits)
+
+
+def decode_plainly(answer: Answer, cache: Sequence) -> Work[None]:
+    yield from first_token(answer, cache)
+    while not answer.finish_reason:
+        logits = yield from forward(cache, answer.text[-1:])
+        yield Outcome("round", [answer.sample(logits[0])], logits)
