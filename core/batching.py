@@ -1,0 +1,91 @@
+"""Continuous batching: requests join and leave between passes, and share each pass and the KV pool."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from core.decoding.answer import Answer
+from core.decoding.decoder import Decoder
+from core.decoding.work import Outcome
+from core.models.base import Feed, LanguageModel, Logits
+from core.models.pair import Pair
+from core.record import FinishReason
+from core.settings import Settings
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    settings: Settings
+    speculative: bool
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+
+class Batcher:
+    """Runs the decoders of a race, unchanged: it only gathers their feeds into shared passes."""
+
+    def __init__(self, pair: Pair, max_requests: int = 16) -> None:
+        self._pair, self._max_requests = pair, max_requests
+        self._waiting: deque[Request] = deque()
+        self._decoders: dict[Request, Decoder] = {}
+        self._feeds: dict[Request, Feed] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._decoders)
+
+    def submit(self, prompt: str, settings: Settings, speculative: bool = False) -> Request:
+        request = Request(self._pair.encode(prompt, settings.raw), settings, speculative)
+        self._waiting.append(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        request.finish_reason = request.finish_reason or "stopped"
+        if request in self._waiting:
+            self._waiting.remove(request)
+        elif request in self._decoders:
+            self._decoders.pop(request).close()
+            del self._feeds[request]
+
+    def close(self) -> None:
+        for request in [*self._waiting, *self._decoders]:
+            self.cancel(request)
+
+    def step(self) -> list[tuple[Request, Outcome]]:
+        """Admit what fits, let every request draft, and run one shared pass of the target."""
+        outcomes: list[tuple[Request, Outcome]] = []
+        while self._waiting and len(self._decoders) < self._max_requests and self._fits(self._waiting[0]):
+            sharing = self._pair.costs.shared_by(min(len(self), self._max_requests))
+            request = self._waiting.popleft()
+            answer = Answer(self._pair, request.prompt, request.settings)
+            self._decoders[request] = Decoder(self._pair, answer, request.speculative, sharing)
+            self._resume(request, None, outcomes)
+        while self._serve(self._pair.draft, outcomes):
+            pass
+        self._serve(self._pair.target, outcomes)
+        return outcomes
+
+    def _fits(self, request: Request) -> bool:
+        wanted = len(request.prompt) + request.settings.max_new_tokens
+        models = [self._pair.target, self._pair.draft if request.speculative else None]
+        return all(model.has_room(min(wanted, model.max_context)) for model in models if model)
+
+    def _serve(self, model: LanguageModel | None, outcomes: list[tuple[Request, Outcome]]) -> bool:
+        feeds = {request: feed for request, feed in self._feeds.items() if feed.sequence.model is model}
+        if model and feeds:
+            for request, logits in zip(feeds, model.forward(list(feeds.values())), strict=True):
+                self._resume(request, logits, outcomes)
+        return bool(feeds)
+
+    def _resume(self, request: Request, logits: Logits | None, outcomes: list[tuple[Request, Outcome]]) -> None:
+        """Run a decoder until it needs a model again, or ends."""
+        decoder = self._decoders[request]
+        item = decoder.work.send(logits)
+        while isinstance(item, Outcome):
+            request.tokens += item.tokens
+            outcomes.append((request, item))
+            if decoder.answer.finish_reason:
+                request.finish_reason = decoder.answer.finish_reason
+                self.cancel(request)
+                return
+            item = next(decoder.work)
+        self._feeds[request] = item

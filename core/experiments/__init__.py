@@ -1,0 +1,1 @@
+"""Measurements over many prompts: the benchmark, its peers, and the lab."""

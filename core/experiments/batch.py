@@ -1,0 +1,136 @@
+"""`lab batch`: throughput and latency as more requests share each pass."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from statistics import fmean
+
+from core import metrics
+from core.batching import Batcher
+from core.experiments.study import Cell, Chart, Result, Study, rounded
+from core.experiments.trial import LEAD_SECONDS
+from core.models.base import BLOCK
+from core.progress import Progress
+from core.racing import take_turns
+
+SIZES = (1, 2, 4, 8, 16)
+LEAST_REQUESTS = 4  # small batches are repeated, so that no single prompt decides their figures
+PAYS = 1.05
+
+
+class Crowd(ABC):
+    """Requests that arrive together, on a clock that runs only while they are served."""
+
+    def __init__(self, requests: int) -> None:
+        self.clock = 0.0
+        self.arrivals: list[list[float]] = [[] for _ in range(requests)]  # each request's tokens' clocks
+
+    @property
+    @abstractmethod
+    def finished(self) -> bool: ...
+
+    @abstractmethod
+    def serve(self) -> list[int]:
+        """Run one pass, and return how many tokens each request has so far."""
+
+    def step(self) -> None:
+        began = time.perf_counter()
+        counts = self.serve()
+        self.clock += time.perf_counter() - began
+        for arrivals, count in zip(self.arrivals, counts, strict=True):
+            arrivals += [self.clock] * (count - len(arrivals))
+
+
+class OurCrowd(Crowd):
+    def __init__(self, study: Study, prompts: list[str], speculative: bool) -> None:
+        super().__init__(len(prompts))
+        self._batcher = Batcher(study.pair, len(prompts))
+        self.requests = [self._batcher.submit(prompt, study.settings, speculative) for prompt in prompts]
+
+    @property
+    def finished(self) -> bool:
+        return not len(self._batcher)
+
+    def serve(self) -> list[int]:
+        self._batcher.step()
+        return [len(request.tokens) for request in self.requests]
+
+    def close(self) -> None:
+        self._batcher.close()
+
+
+def run(study: Study) -> Result:
+    texts, peer = [prompt.text for prompt in study.prompts], None
+    if "genai" in study.peers:
+        from core.experiments.peers.genai_batch import GenAIBatching
+
+        peer = GenAIBatching(study)
+    rows: list[dict[str, Cell]] = []
+    differing = 0
+    for place, size in enumerate(SIZES):
+        study.report(Progress(f"{size} at once", place / len(SIZES)))
+        crowds: dict[str, list[Crowd]] = defaultdict(list)
+        for first in range(0, max(size, LEAST_REQUESTS), size):
+            prompts = [texts[index % len(texts)] for index in range(first, first + size)]
+            with ExitStack() as stack:
+                plain, speculative = (
+                    stack.enter_context(closing(OurCrowd(study, prompts, on))) for on in (False, True)
+                )
+                lanes: dict[str, Crowd] = {"plain": plain, "speculative": speculative}
+                lanes |= {"genai": peer.crowd(prompts)} if peer else {}
+                # Two crowds that can't both fit the KV pool would wait for each other on the clock.
+                for heat in [lanes] if _both_fit(study, prompts) else [{name: lanes[name]} for name in lanes]:
+                    for _ in take_turns(heat, LEAD_SECONDS):
+                        study.check()
+            differing += sum(a.tokens != b.tokens for a, b in zip(plain.requests, speculative.requests, strict=True))
+            for name, crowd in lanes.items():
+                crowds[name].append(crowd)
+        rows += [_row(size, name, runs, _throughput(crowds["plain"])) for name, runs in crowds.items()]
+    study.notes.append("Throughput counts the tokens after every request has had its first.")
+    if differing and study.settings.same_text:
+        study.notes.append(f"{differing} speculative answers differed from the plain ones.")
+    series: dict[str, list[tuple[Cell, Cell]]] = defaultdict(list)
+    for row in rows:
+        series[str(row["decoder"])].append((row["requests"], row["tokens_per_second"]))
+    chart = Chart("lines", "concurrent requests", "tokens a second, in all", dict(series))
+    return Result("batch", rows, conclude(rows), chart, study.notes)
+
+
+def conclude(rows: list[dict[str, Cell]]) -> str:
+    plain = {row["requests"]: float(row["tokens_per_second"] or 0) for row in rows if row["decoder"] == "plain"}
+    ratios = [(row["requests"], float(row["over_plain"] or 0)) for row in rows if row["decoder"] == "speculative"]
+    limit = next((size for size, ratio in ratios if ratio < PAYS), None)
+    if limit is None:
+        speculation = f"still pays at {SIZES[-1]}"
+    else:
+        speculation = "doesn't pay even for one" if limit == 1 else f"stops paying at {limit}"
+    scaling = metrics.ratio(plain[8], plain[1]) or 0
+    return f"Eight requests get {scaling:.1f}× the plain throughput of one, and speculation {speculation}."
+
+
+def _both_fit(study: Study, prompts: list[str]) -> bool:
+    sizes = [len(study.pair.encode(prompt, study.settings.raw)) + study.settings.max_new_tokens for prompt in prompts]
+    return study.pair.target.has_room(2 * sum(size + BLOCK for size in sizes))
+
+
+def _throughput(crowds: list[Crowd]) -> float | None:
+    tokens, seconds = 0, 0.0
+    for crowd in crowds:
+        under_way = max(arrivals[0] for arrivals in crowd.arrivals if arrivals)
+        tokens += sum(clock > under_way for arrivals in crowd.arrivals for clock in arrivals)
+        seconds += crowd.clock - under_way
+    return metrics.ratio(tokens, seconds)
+
+
+def _row(size: int, name: str, crowds: list[Crowd], plain: float | None) -> dict[str, Cell]:
+    answers = [arrivals for crowd in crowds for arrivals in crowd.arrivals if arrivals]
+    return {
+        "requests": size,
+        "decoder": name,
+        "tokens_per_second": rounded(_throughput(crowds), 1),
+        "over_plain": rounded(metrics.ratio(_throughput(crowds), plain)),
+        "first_token_s": rounded(fmean(answer[0] for answer in answers)),
+        "ms_per_token": rounded(metrics.ratio(1000, metrics.rate(answers)), 1),
+        "answer_s": rounded(fmean(answer[-1] for answer in answers)),
+    }

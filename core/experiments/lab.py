@@ -1,0 +1,26 @@
+"""The lab's experiments, by name."""
+
+from importlib import import_module
+
+from core.errors import UserError
+from core.experiments.study import Result, Study
+
+EXPERIMENTS = {
+    "stack": "what does each optimization add?",
+    "sweep": "which K and drafter should I use?",
+    "paper": "how does the paper's setup do here?",
+    "batch": "does it still pay with many requests?",
+}
+
+
+def check_experiment(name: str) -> str:
+    if name not in EXPERIMENTS:
+        raise UserError(f"No experiment is called {name[:40]!r}. Choose {', '.join(EXPERIMENTS)}.")
+    return name
+
+
+def run_experiment(name: str, study: Study) -> Result:
+    if study.settings.max_new_tokens < 2:
+        raise UserError("An experiment times the tokens after the first. Set max-new-tokens to 2 or more.")
+    result: Result = import_module(f"core.experiments.{check_experiment(name)}").run(study)
+    return result

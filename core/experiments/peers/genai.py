@@ -1,0 +1,126 @@
+"""OpenVINO GenAI, on the same converted weights."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+from openvino_tokenizers import convert_tokenizer
+
+from core import metrics
+from core.experiments.study import Study
+from core.models.load import runtime_properties
+from core.models.prepare import prepare_pair
+from core.models.selfcheck import SAMPLE
+from core.progress import Progress
+
+WITH_DRAFT = {f"draft, K {k}": {"num_assistant_tokens": k} for k in (1, 2, 3, 5)}
+WITH_DRAFT_BY_CONFIDENCE = {"draft, confidence 0.4": {"assistant_confidence_threshold": 0.4}}
+WITH_LOOKUP = {f"lookup, K {k}": {"num_assistant_tokens": k, "max_ngram_size": 3} for k in (3, 5)}
+
+
+class Clocks(genai.StreamerBase):
+    def __init__(self) -> None:
+        super().__init__()
+        self.clocks: list[float] = []
+
+    def write(self, tokens: Any) -> genai.StreamingStatus:
+        self.clocks += [time.perf_counter()] * (len(tokens) if isinstance(tokens, list) else 1)
+        return genai.StreamingStatus.RUNNING
+
+    def end(self) -> None:
+        pass
+
+
+class GenAIModels:
+    """Our converted folders, with the tokenizer in the form that GenAI wants beside them."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, setup = study, study.pair.setup
+        prepared = prepare_pair(study.pair.spec, study.report)
+        self._scratch = tempfile.TemporaryDirectory()
+        tokenizers = convert_tokenizer(prepared.tokenizer.pretrained, with_detokenizer=True)
+        self.folders: dict[str, Path] = {}
+        for role, source in (("target", prepared.target), ("draft", prepared.draft)):
+            if source:
+                folder = self.folders[role] = Path(self._scratch.name) / role
+                folder.mkdir()
+                for file in source.folder.iterdir():
+                    if "tokenizer.xml" not in file.name and "tokenizer.bin" not in file.name:
+                        (folder / file.name).symlink_to(file)
+                for model, name in zip(tokenizers, ("tokenizer", "detokenizer"), strict=True):
+                    ov.save_model(model, folder / f"openvino_{name}.xml")
+        on_cpu = setup.device == "CPU"
+        self.properties = {"its defaults": {"INFERENCE_NUM_THREADS": setup.threads} if on_cpu else {}}
+        if on_cpu:
+            self.properties["our settings"] = runtime_properties(setup.target.precision, setup.threads)
+
+    def generation(self, **extra: Any) -> genai.GenerationConfig:
+        settings, config = self.study.settings, genai.GenerationConfig()
+        values = {
+            "max_new_tokens": settings.max_new_tokens,
+            "stop_token_ids": set(self.study.pair.stop_tokens),
+            "repetition_penalty": settings.repetition_penalty,
+            "apply_chat_template": False,
+        }
+        if settings.temperature:
+            values |= {"do_sample": True, "temperature": settings.temperature, "top_p": settings.top_p}
+            values |= {"rng_seed": settings.seed} | ({"top_k": settings.top_k} if settings.top_k else {})
+        for name, value in (values | extra).items():
+            setattr(config, name, value)
+        return config
+
+    def fastest_properties(self) -> tuple[str, dict[str, Any]]:
+        """Its defaults or our runtime settings, whichever decodes faster in interleaved runs."""
+        self.study.report(Progress("Finding OpenVINO GenAI's faster runtime settings"))
+        pipelines = {name: self.pipeline(properties) for name, properties in self.properties.items()}
+        prompt, best = self.study.pair.tokenizer.encode(SAMPLE)[:24], dict.fromkeys(pipelines, 0.0)
+        for _ in range(3):
+            for name, pipeline in pipelines.items():
+                clocks = generate(pipeline, prompt, self.generation(max_new_tokens=12, ignore_eos=True))
+                best[name] = max(best[name], metrics.rate([clocks]) or 0)
+        name = max(best, key=lambda name: best[name])
+        self.study.notes.append(f"OpenVINO GenAI ran with {name}, the faster here.")
+        return name, self.properties[name]
+
+    def pipeline(self, properties: dict[str, Any], **mode: Any) -> genai.LLMPipeline:
+        return genai.LLMPipeline(self.folders["target"], self.study.pair.setup.device, **properties, **mode)
+
+
+class GenAI:
+    name = "genai"
+
+    def __init__(self, study: Study) -> None:
+        self._models = models = GenAIModels(study)
+        _, properties = models.fastest_properties()
+        # Left on, prefix caching would let one configuration reuse another's work.
+        scheduler = genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = False
+        modes: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            ({}, {"plain": {}}),
+            ({"prompt_lookup": True}, WITH_LOOKUP),
+        ]
+        if "draft" in models.folders:
+            draft = genai.draft_model(models.folders["draft"], study.pair.setup.device, **properties)
+            modes.append(({"draft_model": draft}, WITH_DRAFT | WITH_DRAFT_BY_CONFIDENCE))
+        self._runs: dict[str, tuple[genai.LLMPipeline, dict[str, Any]]] = {}
+        for mode, configurations in modes:
+            study.report(Progress("Loading OpenVINO GenAI"))
+            pipeline = models.pipeline(properties, scheduler_config=scheduler, **mode)
+            self._runs |= {name: (pipeline, extra) for name, extra in configurations.items()}
+            warm_up = models.generation(**next(iter(configurations.values())), max_new_tokens=8)
+            generate(pipeline, study.pair.tokenizer.encode(SAMPLE)[:16], warm_up)
+        self.configurations = list(self._runs)
+
+    def run(self, configuration: str, prompt: list[int]) -> list[float]:
+        pipeline, extra = self._runs[configuration]
+        return generate(pipeline, prompt, self._models.generation(**extra))
+
+
+def generate(pipeline: genai.LLMPipeline, prompt: list[int], config: genai.GenerationConfig) -> list[float]:
+    streamer = Clocks()
+    pipeline.generate(ov.Tensor(np.array([prompt], np.int64)), config, streamer)
+    return streamer.clocks

@@ -1,0 +1,53 @@
+"""OpenVINO GenAI's continuous batching, as a third lane of `lab batch`."""
+
+import itertools
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from core.experiments.batch import Crowd
+from core.experiments.peers.genai import GenAIModels
+from core.experiments.study import Study
+
+
+class GenAIBatching:
+    def __init__(self, study: Study) -> None:
+        self.study, self.models = study, GenAIModels(study)
+        scheduler = genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = False
+        scheduler.max_num_batched_tokens = 4096  # all prompts in the first step, as ours are
+        _, properties = self.models.fastest_properties()
+        folder, device = self.models.folders["target"], study.pair.setup.device
+        self.pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, device, properties)
+        self.request_ids = itertools.count()
+        warm_up = self.crowd([study.prompts[0].text])
+        while not warm_up.finished:
+            warm_up.step()
+
+    def crowd(self, prompts: list[str]) -> Crowd:
+        return GenAICrowd(self, prompts)
+
+
+class GenAICrowd(Crowd):
+    def __init__(self, peer: GenAIBatching, prompts: list[str]) -> None:
+        super().__init__(len(prompts))
+        self._pipeline, self._counts = peer.pipeline, [0] * len(prompts)
+        encoded = [peer.study.pair.encode(prompt, peer.study.settings.raw) for prompt in prompts]
+        self._handles = [
+            peer.pipeline.add_request(
+                next(peer.request_ids), ov.Tensor(np.array([tokens], np.int64)), peer.models.generation()
+            )
+            for tokens in encoded
+        ]
+
+    @property
+    def finished(self) -> bool:
+        return not self._pipeline.has_non_finished_requests()
+
+    def serve(self) -> list[int]:
+        self._pipeline.step()
+        for place, handle in enumerate(self._handles):
+            while handle.can_read():
+                self._counts[place] += sum(len(output.generated_ids) for output in handle.read().values())
+        return self._counts

@@ -1,0 +1,72 @@
+"""What a lab experiment is given, and what it gives back."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from core.experiments.trial import Check, Entrant, run_lanes, usable
+from core.models.base import BLOCK, LANES
+from core.models.pair import Pair
+from core.progress import Progress, Report, silent
+from core.prompts import Prompt
+from core.record import Lane
+from core.settings import Settings
+
+Cell = str | int | float | None
+Races = list[tuple[Lane, Lane]]  # for each prompt: the yardstick's lane, and an entrant's
+
+
+@dataclass(frozen=True)
+class Chart:
+    kind: Literal["lines", "bars"]
+    x: str
+    y: str
+    series: dict[str, list[tuple[Cell, Cell]]]
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    rows: list[dict[str, Cell]]
+    conclusion: str
+    chart: Chart
+    notes: list[str]
+
+
+@dataclass
+class Study:
+    pair: Pair
+    prompts: list[Prompt]
+    settings: Settings
+    report: Report = silent
+    check: Check = lambda: None
+    peers: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompts = list(usable(self.pair, self.prompts, self.settings.raw, self.notes))
+
+    def compare(self, yardstick: Entrant, entrants: Mapping[str, Entrant], doing: str) -> dict[str, Races]:
+        """Run the entrants on every prompt, in turns with the yardstick, as many at once as the KV pool holds."""
+        races: dict[str, Races] = defaultdict(list)
+        for place, prompt in enumerate(self.prompts):
+            self.report(Progress(f"{doing}: prompt {place + 1} of {len(self.prompts)}", place / len(self.prompts)))
+            tokens = len(self.pair.encode(prompt.text, self.settings.raw)) + yardstick.settings.max_new_tokens + BLOCK
+            context = min(model.max_context for model in (self.pair.target, self.pair.draft) if model)
+            at_once = max(2, LANES * context // tokens - 1)
+            names = list(entrants)
+            for start in range(0, len(names), at_once):
+                heat = {name: entrants[name] for name in names[start : start + at_once]}
+                lanes = run_lanes(prompt.text, {"": yardstick, **heat}, self.check)
+                for name in heat:
+                    races[name].append((lanes[""], lanes[name]))
+        return races
+
+
+def entrant_lanes(races: Races) -> list[Lane]:
+    return [lane for _, lane in races]
+
+
+def rounded(value: float | None, digits: int = 2) -> float | None:
+    return None if value is None else round(value, digits)

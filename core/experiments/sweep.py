@@ -1,0 +1,71 @@
+"""`lab sweep`: the speed-up for each K, drafter and temperature, beside what theory predicts."""
+
+from collections import defaultdict
+
+from core import metrics
+from core.experiments.study import Cell, Chart, Races, Result, Study, entrant_lanes, rounded
+from core.experiments.trial import Entrant, baseline
+
+KS = (1, 2, 3, 5, 8)
+FEW_KS = (2, 5)  # at the other temperatures
+TEMPERATURES = (0.0, 0.7, 1.0)
+NOISE = 1.03
+
+
+def run(study: Study) -> Result:
+    pair, chosen = study.pair, study.settings.temperature
+    drafters = ("model", "lookup", "auto") if pair.draft else ("lookup",)
+    rows: list[dict[str, Cell]] = []
+    for temperature in dict.fromkeys((chosen, *TEMPERATURES)):
+        settings = study.settings.but(temperature=temperature)
+        ks = (*(KS if temperature == chosen else FEW_KS), "auto")
+        choices = {f"{drafter} {k}": (drafter, k) for drafter in drafters for k in ks}
+        entrants = {name: Entrant(pair, settings.but(drafter=d, k=k), True) for name, (d, k) in choices.items()}
+        races = study.compare(baseline(pair, settings), entrants, f"Temperature {temperature:g}")
+        by_model = [race for k in ks[:-1] for race in races.get(f"model {k}", [])]
+        for name, (drafter, k) in choices.items():
+            predicted = _predict(study, by_model, k) if drafter == "model" and isinstance(k, int) else None
+            rows.append(
+                {
+                    "temperature": temperature,
+                    "drafter": drafter,
+                    "k": k,
+                    "alpha": rounded(metrics.alpha(entrant_lanes(races[name]))),
+                    "tokens_per_pass": rounded(metrics.tokens_per_pass(entrant_lanes(races[name]))),
+                    "predicted": rounded(predicted),
+                    "decode_speedup": rounded(metrics.decode_speedup(races[name])),
+                }
+            )
+    main = [row for row in rows if row["temperature"] == chosen]
+    return Result("sweep", rows, conclude(main), _chart(main), study.notes)
+
+
+def conclude(rows: list[dict[str, Cell]]) -> str:
+    def gain(row: dict[str, Cell]) -> float:
+        return float(row["decode_speedup"] or 0)
+
+    best, automatic = max(rows, key=gain), rows[-1]
+    if gain(best) < NOISE:
+        return f"No setting clearly beats plain decoding here (at best {gain(best):.2f}×), so decode plainly."
+    # The best of many noisy figures is flattered by its luck, so it must lead clearly.
+    advised = best if gain(best) > NOISE * gain(automatic) else automatic
+    return f"For {gain(advised):.2f}× the plain decode speed, use: --drafter {advised['drafter']} --k {advised['k']}"
+
+
+def _predict(study: Study, races: Races, k: int) -> float | None:
+    lanes = entrant_lanes(races)
+    alpha, cost = metrics.alpha(lanes), metrics.draft_cost([plain for plain, _ in races], lanes)
+    if alpha is None or cost is None:
+        return None
+    return metrics.expected_speedup(alpha, cost, k, study.pair.costs.verify(k + 1, 0))
+
+
+def _chart(rows: list[dict[str, Cell]]) -> Chart:
+    series: dict[str, list[tuple[Cell, Cell]]] = defaultdict(list)
+    for row in rows:
+        if row["k"] != "auto":
+            series[f"drafter {row['drafter']}"].append((row["k"], row["decode_speedup"]))
+        if row["predicted"] is not None:
+            series["model, predicted"].append((row["k"], row["predicted"]))
+    series["K auto"] = [(k, rows[-1]["decode_speedup"]) for k in (KS[0], KS[-1])]
+    return Chart("lines", "K", "decode speed-up", dict(series))

@@ -1,0 +1,51 @@
+import pytest
+
+from core import Settings, race
+from core.batching import Batcher
+from tests.toy import wordy_pair
+
+
+def finish(batcher):
+    while len(batcher):
+        batcher.step()
+
+
+@pytest.mark.parametrize("speculative", [False, True])
+def test_requests_that_join_and_leave_get_the_tokens_they_get_alone(small_pair, speculative):
+    prompts = ["Name three colours.", "Count to ten. " * 30, "Who are you?", "Write a haiku."]
+    settings = [{"max_new_tokens": 6 + 4 * n, "temperature": 0.4 * n, "seed": n} for n in range(4)]
+    batcher, requests = Batcher(small_pair), []
+    for prompt, values in zip(prompts, settings, strict=True):
+        requests.append(batcher.submit(prompt, Settings(k=3, **values), speculative))
+        batcher.step()
+    finish(batcher)
+    alone = [
+        race(small_pair, prompt, **values).autoregressive for prompt, values in zip(prompts, settings, strict=True)
+    ]
+    assert [(r.tokens, r.finish_reason) for r in requests] == [(lane.token_ids, lane.finish_reason) for lane in alone]
+
+
+def test_requests_share_the_passes_of_both_models():
+    pair = wordy_pair()
+    batcher = Batcher(pair)
+    for prompt in "abcd":
+        batcher.submit(prompt, Settings(k=2, drafter="model"), speculative=True)
+    batcher.step()
+    batcher.step()
+    assert pair.target.passes == [[1] * 4, [3] * 4]
+    assert pair.draft.passes == [[2] * 4, [1] * 4]
+
+
+def test_requests_wait_for_a_full_pool_and_a_cancelled_one_frees_its_share():
+    pair = wordy_pair(pool=25)
+    batcher = Batcher(pair)
+    first, second, third, fourth = (batcher.submit(prompt, Settings(max_new_tokens=10)) for prompt in "abcd")
+    batcher.step()
+    assert [len(request.tokens) for request in (first, second, third)] == [1, 1, 0]
+    batcher.cancel(first)
+    batcher.cancel(fourth)
+    batcher.step()
+    assert [len(request.tokens) for request in (first, second, third)] == [1, 2, 1]
+    finish(batcher)
+    assert [each.finish_reason for each in (first, second, third, fourth)] == ["stopped", "length", "length", "stopped"]
+    assert not pair.target.caches
