@@ -1,0 +1,202 @@
+"""A distillation from start to end: answer, train, save, convert, compare."""
+
+import gc
+import hashlib
+import random
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from core import machine, metrics
+from core.distill.teacher import answer_prompts, load_samples
+from core.distill.workspace import Workspace
+from core.errors import UserError
+from core.experiments.trial import Entrant, baseline, run_lanes, usable
+from core.models import hub
+from core.models.load import load
+from core.models.prepare import check_disk, original
+from core.models.source import Source, local_folder
+from core.models.spec import PairSpec
+from core.models.tokenizer import Tokenizer
+from core.progress import Progress, Report
+from core.prompts import Prompt
+from core.settings import Settings
+
+MIN_PROMPTS = 10
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 24
+ANSWERED_BY, TRAINED_BY = 0.38, 0.9  # shares of the time; converting and comparing get the rest
+CLEAR_GAIN = 1.02
+MODEL_CARD = """---
+library_name: transformers
+tags: [draftrace, speculative-decoding, distillation]
+---
+
+# A draft for {target}
+
+This is {draft} trained by `draftrace distill` to imitate {target} ({precision}). It learned from that
+model's top log-probabilities on its own {answers} answers ({tokens:,} tokens) to {trained_on} prompts, in
+{minutes:.0f} minutes. The licences of both models apply.
+
+| on {result.held_out} held-out prompts, {result.raced} of them raced | before | after |
+| --- | --- | --- |
+{rows}
+
+{result.conclusion}
+
+Use it with `--draft` and this folder. It is meant for guessing, not for answering.
+"""
+
+
+@dataclass(frozen=True)
+class Standing:
+    agreement: float
+    tokens_per_pass: float | None
+    decode_speedup: float | None
+
+
+@dataclass(frozen=True)
+class Distilled:
+    before: Standing
+    after: Standing
+    held_out: int
+    raced: int
+    identical: bool
+    conclusion: str
+    skipped: list[str]
+
+
+def distill(
+    spec: PairSpec,
+    prompts: list[Prompt],
+    out: Path,
+    minutes: float,
+    layers: int | None,
+    settings: Settings,
+    report: Report,
+) -> Distilled:
+    prompts = list({prompt.text: prompt for prompt in prompts}.values())  # a twin would leak into the held-out part
+    _check_enough(len(prompts))
+    if not 0 < minutes < 1e6:
+        raise UserError(f"minutes must be above 0, not {minutes:g}.")
+    source = _trainable(spec, layers)
+    recipe = {
+        "prompts": hashlib.sha256(repr([prompt.text for prompt in prompts]).encode()).hexdigest(),
+        "models": [spec.target, spec.draft, spec.precision],
+        "layers": layers,
+        "settings": [settings.max_new_tokens, settings.raw],
+    }
+    with closing(Workspace(out.expanduser().resolve(), recipe)) as workspace:
+        budget = minutes * 60
+        if "answered" not in workspace.state:
+            check_disk({workspace.out: 32 * source.parameters})  # two checkpoints with Adam's moments, and the best
+            _answer(spec, prompts, settings, workspace, ANSWERED_BY * budget, report)
+            gc.collect()  # the target's memory is needed for training
+        if "saved" not in workspace.state:
+            _train(spec, source, layers, workspace, TRAINED_BY * budget, report)
+            gc.collect()
+        workspace.drop_work()
+        result = _compare(spec, settings, workspace, budget, report)
+        (workspace.out / "README.md").write_text(_model_card(spec, workspace, layers, result), encoding="utf-8")
+        return result
+
+
+def _check_enough(count: int) -> None:
+    if count < MIN_PROMPTS:
+        raise UserError(
+            f"Distilling needs at least {MIN_PROMPTS} different prompts that fit the context, and there are {count}. "
+            "Add more: 50 or more work well."
+        )
+
+
+def _trainable(spec: PairSpec, layers: int | None) -> Source:
+    if spec.draft is None:
+        raise UserError("There is no draft to teach. Give --draft.")
+    source = original(spec.draft)
+    depth = source.config.get("num_hidden_layers") or source.config.get("n_layer") or 0
+    if layers is not None and not 1 <= layers <= depth:
+        raise UserError(f"layers must be from 1 to {depth}, the draft's depth, not {layers}.")
+    return source
+
+
+def _answer(
+    spec: PairSpec, prompts: list[Prompt], settings: Settings, workspace: Workspace, until: float, report: Report
+) -> None:
+    pair, skipped = load(spec, report), list[str]()
+    texts = [prompt.text for prompt in usable(pair, prompts, settings.raw, skipped)]
+    _check_enough(len(texts))
+    random.Random(0).shuffle(texts)
+    held = min(MAX_HELD_OUT, max(2, round(HELD_OUT_SHARE * len(texts))))
+    parts = {"held": texts[:held], "train": texts[held:]}
+    answer_prompts(pair, parts, settings.but(exact=False), workspace, until, report)
+    workspace.note(answered=True, held=parts["held"], trained_on=len(parts["train"]), skipped=skipped)
+
+
+def _train(
+    spec: PairSpec, source: Source, layers: int | None, workspace: Workspace, until: float, report: Report
+) -> None:
+    import torch
+
+    from core.distill.student import Student
+
+    hub.download(source, report)
+    torch.set_num_threads(spec.threads or machine.usable_threads())
+    student = Student(source.folder, spec.trust_remote_code)
+    train, held = load_samples(workspace, "train"), load_samples(workspace, "held")
+    if "before" not in workspace.state:
+        tokens = sum(len(sample.answer) for sample in train)
+        workspace.note(before=student.agreement(held), answers=len(train), tokens=tokens)
+    if layers:
+        student.keep_layers(layers)
+    student.train(train, held, workspace, until, report)
+    student.model.save_pretrained(workspace.out)
+    Tokenizer.load(source.folder, spec.trust_remote_code).pretrained.save_pretrained(workspace.out)
+    workspace.note(saved=True, minutes=workspace.seconds / 60)
+
+
+def _compare(spec: PairSpec, settings: Settings, workspace: Workspace, until: float, report: Report) -> Distilled:
+    state, old = workspace.state, load(spec, report)
+    new = load(replace(spec, draft=str(workspace.out)), report, target_of=old)
+    entrants = {
+        "plain": baseline(old, settings),
+        "before": Entrant(old, settings, True),
+        "after": Entrant(new, settings, True),
+    }
+    trials = []
+    for place, prompt in enumerate(state["held"]):
+        if place >= 3 and workspace.seconds > until:  # fewer than three would say little
+            break
+        report(Progress("Racing both drafts on the held-out prompts", place / len(state["held"])))
+        trials.append(run_lanes(prompt, entrants))
+    before, after = (
+        Standing(
+            state[name],
+            metrics.tokens_per_pass([trial[name] for trial in trials]),
+            metrics.decode_speedup([(trial["plain"], trial[name]) for trial in trials]),
+        )
+        for name in ("before", "after")
+    )
+    identical = all(trial["before"].token_ids == trial["after"].token_ids for trial in trials)
+    return Distilled(
+        before, after, len(state["held"]), len(trials), identical, conclude(before, after), state["skipped"]
+    )
+
+
+def conclude(before: Standing, after: Standing) -> str:
+    gain = metrics.ratio(after.decode_speedup, before.decode_speedup) or 1.0
+    changes = f"agreement {100 * (after.agreement - before.agreement):+.1f} points, decode speed {gain - 1:+.0%}"
+    if gain >= CLEAR_GAIN and after.agreement != before.agreement:
+        return f"The new draft is better on the held-out prompts: {changes}."
+    return f"The new draft is no better than the old one: {changes}. Try more minutes, or more prompts of one kind."
+
+
+def _model_card(spec: PairSpec, workspace: Workspace, layers: int | None, result: Distilled) -> str:
+    target, draft = (Path(name).name if local_folder(name) else name for name in (spec.target, spec.draft or ""))
+    rows = [
+        f"| {name.replace('_', ' ')} | {asdict(result.before)[name] or 0:.3f} | {value or 0:.3f} |"
+        for name, value in asdict(result.after).items()
+    ]
+    cut = f", cut to {layers} layers," if layers else ""
+    precision = spec.precision.upper()
+    return MODEL_CARD.format(
+        target=target, draft=draft + cut, precision=precision, rows="\n".join(rows), result=result, **workspace.state
+    )
