@@ -1,0 +1,85 @@
+// Fills the Plotly figures that the server designed.
+
+// Drawing takes CPU from the lanes when the browser shares their machine, so it is done sparingly.
+const REDRAW_MS = 1000;
+const LIVE_ROUNDS = 40;
+
+let plotlyLoading;
+
+function loadPlotly(url) {
+  plotlyLoading ??= new Promise((resolve) => {
+    if (window.Plotly) return resolve(window.Plotly);
+    const script = Object.assign(document.createElement("script"), { src: url });
+    script.onload = () => resolve(window.Plotly);
+    script.onerror = () => (plotlyLoading = undefined);
+    document.head.append(script);
+  });
+  return plotlyLoading;
+}
+
+export async function draw(node, figure, plotlyUrl) {
+  const plotly = await loadPlotly(plotlyUrl);
+  if (!node.offsetWidth) return;
+  const size = parseFloat(getComputedStyle(node).fontSize);
+  const layout = { ...structuredClone(figure.layout), width: node.offsetWidth, height: node.offsetHeight };
+  layout.font.size = size;
+  await plotly.react(node, figure.data, layout, { displayModeBar: false });
+}
+
+function tokensAgainstTime(events) {
+  const line = { x: [0], y: [0] };
+  for (const { step } of events) {
+    line.x.push(step.clock);
+    line.y.push(line.y.at(-1) + (step.tokens?.length ?? 0));
+  }
+  return line;
+}
+
+export class Charts {
+  constructor(root, plotlyUrl) {
+    this.templates = JSON.parse(root.dataset.charts);
+    this.plotlyUrl = plotlyUrl;
+    this.nodes = Object.fromEntries([...root.querySelectorAll("[data-chart]")].map((n) => [n.dataset.chart, n]));
+    this.figures = { ...this.templates };
+    this.drawnAt = 0;
+    // This also draws a chart when its section is first unfolded.
+    const resized = new ResizeObserver((entries) => entries.forEach(({ target }) => this.draw(target.dataset.chart)));
+    Object.values(this.nodes).forEach((node) => resized.observe(node));
+    this.update([], [], true);
+  }
+
+  get due() {
+    return performance.now() - this.drawnAt > REDRAW_MS;
+  }
+
+  update(plain, speculative, whole) {
+    this.drawnAt = performance.now();
+    const rounds = speculative.map(({ step }) => step).filter(({ kind }) => kind === "round");
+    const first = whole ? 0 : Math.max(0, rounds.length - LIVE_ROUNDS);
+    const shown = rounds.slice(first);
+    const x = shown.map((_, place) => first + place + 1);
+    this.fill("progress", [plain, speculative].map(tokensAgainstTime), plain.length ? null : [0, 10]);
+    const kept = { x, y: shown.map((step) => step.kept ?? 0) };
+    const rejected = { x, y: shown.map((step) => (step.guesses?.length ?? 0) - (step.kept ?? 0)) };
+    this.fill("rounds", [kept, rejected], rounds.length ? null : [0, 10]);
+  }
+
+  showFinal(figures) {
+    Object.assign(this.figures, figures);
+    Object.keys(figures).forEach((name) => this.draw(name));
+  }
+
+  fill(name, series, emptyRange) {
+    const { data, layout } = this.templates[name];
+    const axes = { xaxis: { ...layout.xaxis, range: emptyRange }, yaxis: { ...layout.yaxis, range: emptyRange } };
+    this.figures[name] = {
+      data: data.map((trace, place) => ({ ...trace, ...series[place] })),
+      layout: emptyRange ? { ...layout, ...axes } : layout,
+    };
+    this.draw(name);
+  }
+
+  draw(name) {
+    if (this.figures[name]) draw(this.nodes[name], this.figures[name], this.plotlyUrl);
+  }
+}

@@ -1,0 +1,89 @@
+// One lane's text and figures. Steps are only ever appended, so a long race costs no more per step.
+import { make, setText, visible } from "./dom.js";
+
+const ENDINGS = { eos: "done", length: "capped", context: "context full", stopped: "stopped" };
+const FIGURES = ["clock", "tokens/s", "first token"];
+
+export class Pane {
+  constructor(section, inspector) {
+    this.section = section;
+    this.text = section.querySelector(".dr-text");
+    this.phase = section.querySelector(".dr-phase");
+    this.bar = section.querySelector("progress");
+    this.values = FIGURES.map((name) => {
+      const value = make("dd", "", "–");
+      section.querySelector("dl").append(make("div", "", value, make("dt", "", name)));
+      return value;
+    });
+    this.inspector = inspector;
+    inspector.attach(this.text);
+    this.text.addEventListener("scroll", () => {
+      // Our own scrolling only goes down, so a move up is the reader's.
+      const { scrollTop, scrollHeight, clientHeight } = this.text;
+      if (scrollHeight - scrollTop - clientHeight < 8) this.following = true;
+      else if (scrollTop < this.scrolled) this.following = false;
+      this.scrolled = scrollTop;
+    });
+  }
+
+  reset(start) {
+    Object.assign(this, { start, shown: 0, tokens: 0, round: 0, read: 0, following: true, scrolled: 0 });
+    Object.assign(this, { firstClock: null, lastClock: 0, ended: false });
+    this.text.replaceChildren();
+  }
+
+  /** Show the steps up to this time on the lane's clock. Returns whether any were new. */
+  advance(events, clock) {
+    const before = this.shown;
+    while (this.shown < events.length && events[this.shown].step.clock <= clock) this.add(events[this.shown++]);
+    if (this.shown > before && this.following) this.text.scrollTop = this.text.scrollHeight;
+    const decoding = this.lastClock - this.firstClock;
+    setText(this.values[0], `${(this.ended ? this.lastClock : clock).toFixed(1)} s`);
+    setText(this.values[1], this.tokens > 1 && decoding > 0 ? ((this.tokens - 1) / decoding).toFixed(1) : "–");
+    setText(this.values[2], this.firstClock === null ? "–" : `${this.firstClock.toFixed(2)} s`);
+    const { prompt_tokens: prompt, max_new_tokens: cap } = this.start;
+    this.bar.value = this.ended ? 1 : this.tokens ? this.tokens / cap : this.read / prompt;
+    this.section.dataset.phase = this.ended ? "ended" : this.tokens ? "writing" : "reading";
+    const written = `${this.tokens} token${this.tokens === 1 ? "" : "s"}`;
+    const reading = `reading prompt ${this.read}/${prompt}`;
+    setText(this.phase, this.ended ? `${written}, done` : this.tokens ? written : reading);
+    return this.shown > before;
+  }
+
+  finish(reason, difference) {
+    setText(this.phase, `${this.tokens} token${this.tokens === 1 ? "" : "s"}, ${ENDINGS[reason]}`);
+    this.text.querySelectorAll(".dr-token")[difference]?.classList.add("dr-differs");
+  }
+
+  add(event) {
+    const { kind, clock, tokens = [], guesses = [], kept = 0, target_cache: cached = 0 } = event.step;
+    if (kind === "prefill") this.read = cached;
+    if (kind === "round") this.round += 1;
+    const facts = (origin, guess, target, why) => ({ origin, round: this.round, draft: guess?.draft, target, why });
+    const written = tokens.map((token, place) => {
+      const span = make("span", "dr-token", token.text);
+      span.dataset.origin = token.origin;
+      return this.register(span, token.text, facts(token.origin, guesses[place], token.target, event.tokens[place]));
+    });
+    const rejected = guesses.slice(kept).map((guess, offset) => {
+      // Drawn by CSS, so that a rejected guess is never copied or searched as part of the answer.
+      const struck = make("s", "dr-rejected");
+      struck.dataset.text = visible(guess.text);
+      return this.register(struck, guess.text, facts("rejected", guess, guess.target, event.guesses[kept + offset]));
+    });
+    this.text.append(...written.slice(0, kept), ...rejected, ...written.slice(kept));
+    if (tokens.length) {
+      this.tokens += tokens.length;
+      this.firstClock ??= clock;
+      this.lastClock = clock;
+    }
+    this.ended = event.last;
+  }
+
+  register(node, text, facts) {
+    node.tabIndex = -1;
+    node.dataset.round = this.round;
+    this.inspector.describe(node, { ...facts, text });
+    return node;
+  }
+}

@@ -1,0 +1,46 @@
+"""Numbers and names, written the same way everywhere."""
+
+import json
+
+from core.record import Setup
+from core.settings import Settings
+
+MISSING = "–"
+
+
+def times(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.2f}×"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return "under 1%" if 0 < value < 0.005 else "over 99%" if 0.995 <= value < 1 else f"{value:.0%}"
+
+
+def number(value: float | None, digits: int = 1, unit: str = "", scale: float = 1) -> str:
+    return MISSING if value is None else f"{value * scale:,.{digits}f} {unit}".strip()
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def quoted(text: str) -> str:
+    return f"“{json.dumps(text, ensure_ascii=False)[1:-1]}”"
+
+
+def models(setup: Setup) -> str:
+    target, *draft = (
+        f"{model.name.rsplit('/', 1)[-1]} {model.precision.upper()}" for model in (setup.target, setup.draft) if model
+    )
+    return f"{target}, drafted by {draft[0] if draft else 'lookup alone'}"
+
+
+def hardware(setup: Setup) -> str:
+    return f"{setup.device}: {setup.processor}" + (f", {count(setup.threads, 'thread')}" * (setup.device == "CPU"))
+
+
+def choices(settings: Settings) -> str:
+    sampling = "greedy" if settings.temperature == 0 else f"T {settings.temperature:g}, {settings.rule}"
+    return f"drafter {settings.drafter}, K {settings.k}, {sampling}"

@@ -1,0 +1,1 @@
+"""The web server: the Gradio page, the routes beside it, and the guard in front of both."""
