@@ -1,0 +1,125 @@
+"""The `bench` and `lab` commands."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from core import Settings, UserError
+from core.experiments import bench as benchmark
+from core.experiments.lab import EXPERIMENTS, check_experiment, run_experiment
+from core.experiments.peers import load_peer, parse_peers
+from core.experiments.study import Study
+from core.models.spec import PairSpec
+from core.progress import size_text
+from core.prompts import Prompt
+from demo.cli import terminal
+from demo.cli.options import JsonFlag, decoding_flags, model_flags, prompt_flags, with_flags
+from demo.view import results
+from demo.view.wording import hardware, models, number, percent, times
+
+
+@with_flags(chosen=prompt_flags, spec=model_flags, settings=decoding_flags)
+def bench(
+    chosen: list[Prompt],
+    spec: PairSpec,
+    settings: Settings,
+    peers: Annotated[str, Option(help="Other engines to time too: genai,transformers.")] = "",
+    as_json: JsonFlag = False,
+) -> None:
+    """Race many prompts, and say whether speculation pays."""
+    names, done = parse_peers(peers), list[benchmark.Trial]()
+    with terminal.showing_progress() as report:
+        study = Study(terminal.load_models(spec, report), chosen, settings, report)
+        try:
+            for trial in benchmark.trials(study, [load_peer(name, study) for name in names]):
+                done.append(trial)
+        except KeyboardInterrupt:
+            study.notes.append(f"Interrupted after {len(done)} of {len(study.prompts)} prompts.")
+    summary = benchmark.summarize(done)
+    for note in study.notes:
+        terminal.warn(note)
+    if as_json:
+        about = {"setup": study.pair.setup.model_dump(), "settings": settings.model_dump(), "notes": study.notes}
+        terminal.print_json(summary | about)
+    else:
+        terminal.say(f"{models(study.pair.setup)} · {hardware(study.pair.setup)}\n", "dim")
+        print_bench(summary)
+
+
+@with_flags(chosen=prompt_flags, spec=model_flags, settings=decoding_flags)
+def lab(
+    name: Annotated[str, Argument(help="; ".join(f"{name}: {question}" for name, question in EXPERIMENTS.items()))],
+    chosen: list[Prompt],
+    spec: PairSpec,
+    settings: Settings,
+    peers: Annotated[str, Option(help="For batch, genai adds its continuous batching.")] = "",
+    csv: Annotated[Path | None, Option(help="Also write the table to this file.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run one experiment on your models, prompts and machine."""
+    check_experiment(name)
+    names = parse_peers(peers)
+    if names and (name, names) != ("batch", ("genai",)):
+        raise UserError("In the lab, only `batch` takes a peer, and only genai. Use `bench` for the others.")
+    with terminal.showing_progress() as report:
+        result = run_experiment(name, Study(terminal.load_models(spec, report), chosen, settings, report, peers=names))
+    for note in result.notes:
+        terminal.warn(note)
+    if as_json:
+        terminal.print_json(asdict(result))
+    else:
+        header, *rows = results.table(result)
+        terminal.print_table(header, rows)
+        terminal.say(f"\n{result.conclusion}", "bold")
+    if csv:
+        terminal.write_file(csv, results.csv_text(result))
+
+
+def print_bench(summary: dict[str, Any]) -> None:
+    groups = [*summary["groups"].items(), ("overall", summary["overall"])]
+
+    def with_interval(figures: dict[str, Any], name: str) -> str:
+        interval = figures[f"{name}_interval"]
+        return times(figures[name]) + (" ({:.2f}–{:.2f})".format(*interval) if interval else "")
+
+    def both(figures: dict[str, Any], name: str, digits: int, scale: float = 1) -> str:
+        return " / ".join(number(figures[lane][name], digits, "", scale) for lane in ("autoregressive", "speculative"))
+
+    gains = [
+        [
+            name,
+            with_interval(figures, "speedup"),
+            with_interval(figures, "decode_speedup"),
+            percent(figures["acceptance_rate"]),
+            number(figures["tokens_per_pass"], 2),
+            f"{figures['identical']} of {figures['prompts']}",
+        ]
+        for name, figures in groups
+    ]
+    terminal.print_table(["group", "speed-up", "decode speed-up", "accepted", "tokens/pass", "identical"], gains)
+    terminal.say("")
+    timings = [
+        [
+            name,
+            both(figures, "tokens_per_second", 1),
+            both(figures, "first_token_seconds", 2),
+            both(figures, "median_gap_seconds", 0, 1000),
+            both(figures, "p95_gap_seconds", 0, 1000),
+            size_text(figures["peak_memory_bytes"] or 0),
+        ]
+        for name, figures in groups
+    ]
+    header = ["plain / speculative", "tokens/s", "first token, s", "median gap, ms", "p95 gap, ms", "peak memory"]
+    terminal.print_table(header, timings)
+    for name, peer in summary["overall"].get("peers", {}).items():
+        terminal.say("")
+        terminal.print_table(
+            [name, "tokens/s"], [[how, number(rate)] for how, rate in peer["tokens_per_second"].items()]
+        )
+        terminal.say(
+            f"Its best speculation is {peer['best_speculative']}, at {times(peer['own_gain'])} its plain decoder. Ours "
+            f"over its best: plain {times(peer['plain_ratio'])}, speculative {times(peer['speculative_ratio'])}."
+        )
+    terminal.say(f"\n{summary['conclusion']}", "bold")

@@ -1,0 +1,89 @@
+"""The flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from core import Settings, UserError
+from core.models.spec import PRESETS, PairSpec, choose_models
+from core.prompts import Prompt, read_prompts
+from demo.assets import ASSETS
+
+SPEC, DEFAULT = PairSpec(), Settings()
+Command = Callable[..., None]
+
+
+def flag(name: str, panel: str, text: str, switch: bool = False) -> Any:
+    """An option that the environment variable DRAFTRACE_NAME also sets."""
+    variable = f"DRAFTRACE_{name.upper().replace('-', '_')}"
+    return Option(f"--{name}", help=text, envvar=variable, rich_help_panel=panel, show_default=not switch)
+
+
+def model_flags(
+    pair: Annotated[str | None, flag("pair", "Models", f"A preset: {', '.join(PRESETS)}.")] = None,
+    target: Annotated[str | None, flag("target", "Models", "The large model: a Hub id or a folder.")] = None,
+    draft: Annotated[str | None, flag("draft", "Models", "The small model, or none for lookup alone.")] = None,
+    precision: Annotated[str, flag("precision", "Models", "int8, int4, fp16 or fp32.")] = SPEC.precision,
+    draft_precision: Annotated[str | None, flag("draft-precision", "Models", "If not the target's.")] = None,
+    device: Annotated[str, flag("device", "Models", "An OpenVINO device.")] = SPEC.device,
+    threads: Annotated[int | None, flag("threads", "Models", "By default, all usable cores.")] = None,
+    max_context: Annotated[int, flag("max-context", "Models", "Tokens of prompt and answer.")] = SPEC.max_context,
+    kernels: Annotated[str, flag("kernels", "Models", "auto, standard, integer or stateful.")] = SPEC.kernels,
+    trust_remote_code: Annotated[bool, flag("trust-remote-code", "Models", "Run a model's own code.", True)] = False,
+) -> PairSpec:
+    models = choose_models(pair, target, draft)
+    return PairSpec(*models, precision, draft_precision, device, threads, max_context, kernels, trust_remote_code)
+
+
+def decoding_flags(
+    max_new_tokens: Annotated[int, flag("max-new-tokens", "Decoding", "The answer's cap.")] = DEFAULT.max_new_tokens,
+    temperature: Annotated[float, flag("temperature", "Decoding", "0 is greedy.")] = DEFAULT.temperature,
+    top_p: Annotated[float, flag("top-p", "Decoding", "1 is off.")] = DEFAULT.top_p,
+    top_k: Annotated[int, flag("top-k", "Decoding", "0 is off.")] = DEFAULT.top_k,
+    repetition_penalty: Annotated[float, flag("repetition-penalty", "Decoding", "1 is off.")] = 1.0,
+    seed: Annotated[int, flag("seed", "Decoding", "For sampling.")] = DEFAULT.seed,
+    k: Annotated[str, flag("k", "Decoding", "Guesses in a round: 1 to 16, or auto.")] = "auto",
+    drafter: Annotated[str, flag("drafter", "Decoding", "auto, model or lookup.")] = DEFAULT.drafter,
+    rule: Annotated[str, flag("rule", "Decoding", "coupled or rejection.")] = DEFAULT.rule,
+    raw: Annotated[bool, flag("raw", "Decoding", "Continue the text, with no chat template.", True)] = False,
+    no_exact: Annotated[bool, flag("no-exact", "Decoding", "Give up bit-identical logits.", True)] = False,
+) -> Settings:
+    values = dict(locals())
+    return Settings.parse(exact=not values.pop("no_exact"), **values)
+
+
+def prompt_flags(
+    prompts: Annotated[Path | None, Option(help="A .txt, .jsonl or .csv file. By default, a built-in set.")] = None,
+    limit: Annotated[int | None, Option(help="Use only the first N prompts.")] = None,
+) -> list[Prompt]:
+    if limit is not None and limit < 1:
+        raise UserError(f"limit must be 1 or more, not {limit}.")
+    return read_prompts(prompts or ASSETS / "prompts.jsonl")[:limit]
+
+
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def with_flags(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Give a command each group's flags, and hand it what the group makes of them under the keyword."""
+
+    def decorate(command: Command) -> Command:
+        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+        own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
+        parameters = [*own, *(each for group in flags.values() for each in group.values())]
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            made = {name: group(**{flag: values.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
+            command(**values, **made)
+
+        keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+        run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

@@ -1,0 +1,100 @@
+"""Results go to standard output and progress to standard error. Text from users and models stays text."""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from core import UserError
+from core.loading import load_spec
+from core.models.pair import Pair
+from core.models.spec import PairSpec
+from core.progress import Progress, Report
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+LOG_SECONDS = 15
+
+out = Console(highlight=False)
+err = Console(highlight=False, stderr=True)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """No markup, and no escape sequence that could drive the terminal."""
+    return Text(CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), style)
+
+
+def say(text: str, style: str = "") -> None:
+    out.print(plain(text, style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    err.print(plain(text, "yellow"), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for place, name in enumerate(header):
+        table.add_column(plain(name), justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    (out if out.is_terminal else Console(width=200)).print(table)
+
+
+def progress_log() -> Report:
+    """A line for each new stage, and one now and then while it lasts."""
+    last_stage, last_time = "", 0.0
+
+    def report(update: Progress) -> None:
+        nonlocal last_stage, last_time
+        stage = re.sub(r"[\d.,]+( [MG]B)?", "", update.message)
+        if stage != last_stage or time.monotonic() - last_time > LOG_SECONDS:
+            err.print(plain(update.message, "dim"), soft_wrap=True)
+            last_stage, last_time = stage, time.monotonic()
+
+    return report
+
+
+@contextmanager
+def showing_progress() -> Iterator[Report]:
+    if not err.is_terminal:
+        yield progress_log()
+        return
+    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
+    # Drawn only when told: a refreshing thread would take CPU from the lanes that are being timed.
+    with progress.Progress(*columns, console=err, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
+        task, drawn = bar.add_task("", total=1), 0.0
+
+        def report(update: Progress) -> None:
+            nonlocal drawn
+            bar.update(task, description=plain(update.message).plain, completed=update.fraction or 0)
+            if update.fraction is None or time.monotonic() - drawn > 0.1:
+                bar.refresh()
+                drawn = time.monotonic()
+
+        yield report
+
+
+def load_models(spec: PairSpec, report: Report) -> Pair:
+    pair = load_spec(spec, report)
+    for note in pair.setup.notes:
+        warn(note)
+    return pair
+
+
+def write_file(file: Path, content: str) -> None:
+    try:
+        file.write_text(content, encoding="utf-8", newline="")
+    except OSError as error:
+        raise UserError(f"Can't write {file}: {error.strerror}. Choose another path.") from None

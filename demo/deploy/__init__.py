@@ -1,0 +1,1 @@
+"""Publishing to Hugging Face: what a Space is made of, and the upload."""

@@ -1,0 +1,154 @@
+"""Creating, filling and following a Space through huggingface-hub."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, SpaceHardware, get_token
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError
+
+from core import UserError
+from core.models.prepare import prepare_pair
+from core.models.source import Source
+from core.models.spec import PairSpec
+from core.progress import Progress, Report
+from demo.deploy.bundle import TAG
+
+APP_FILE = re.compile(r"(core|demo|assets)/.+|app\.py|requirements\.txt|index\.html")
+POLL_SECONDS = 5.0
+STALE_POLLS = 6  # the stage may still be the last deployment's for this long
+BUILD_SECONDS = 45 * 60
+FAILED = ("BUILD_ERROR", "RUNTIME_ERROR", "CONFIG_ERROR", "NO_APP_FILE")
+ASLEEP = ("PAUSED", "STOPPED", "SLEEPING")
+
+
+def check_names(space: str, hardware: str | None) -> None:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]{0,80}", space, re.ASCII) or re.search(r"--|\.\.|[.-]$|\.git$", space):
+        raise UserError(f"{space!r} is no Space's name. Write OWNER/NAME, with letters, digits and single dashes.")
+    known = [each.value for each in SpaceHardware]
+    if hardware is not None and hardware not in known:
+        raise UserError(f"No hardware is called {hardware!r}. Choose from {', '.join(known)}.")
+
+
+class Publisher:
+    def __init__(self, private: bool, force: bool, report: Report) -> None:
+        self._private, self._force, self._report = private, force, report
+        self._token = get_token() or ""
+        if not self._token:
+            raise UserError("You are not logged in to Hugging Face. Run `hf auth login`, with a token that can write.")
+        self._api = HfApi(token=self._token)
+
+    def claim_space(self, space: str, static: bool, hardware: str | None) -> None:
+        sdk = "static" if static else "gradio"
+        with self._plain_errors(space):
+            created = self._claim(space, "space", space_sdk=sdk, space_hardware=hardware)
+            if hardware and not created:
+                self._api.request_space_hardware(space, SpaceHardware(hardware))
+
+    def publish_models(self, spec: PairSpec, published: PairSpec) -> None:
+        prepared = prepare_pair(spec, self._report)
+        for source, name in ((prepared.target, published.target), (prepared.draft, published.draft)):
+            if source and name:
+                with self._plain_errors(name):
+                    self._claim(name, "model")
+                    self._report(Progress(f"Uploading the converted {source.name} to {name}"))
+                    self._api.create_commit(name, _model_files(source), commit_message="Publish converted model")
+
+    def set_secret(self, space: str) -> str | None:
+        """Give the Space a presenter's secret, and return it. A Space that has one keeps it."""
+        name = "DRAFTRACE_PRESENTER_SECRET"
+        with self._plain_errors(space):
+            if not os.environ.get(name) and name in self._api.get_space_secrets(space):
+                return None
+            secret = os.environ.get(name) or secrets.token_urlsafe(16)
+            self._api.add_space_secret(space, name, secret)
+        return secret
+
+    def address(self, space: str) -> str:
+        with self._plain_errors(space):
+            return self._api.space_info(space).host or f"{self._api.endpoint}/spaces/{space}"
+
+    def upload_space(self, space: str, folder: Path, static: bool) -> None:
+        """Replace the Space's app in one commit, and wait until it runs."""
+        files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+        with self._plain_errors(space):
+            self._report(Progress(f"Uploading to {space}"))
+            stale = set(filter(APP_FILE.fullmatch, self._api.list_repo_files(space, repo_type="space"))) - set(files)
+            changes = [*map(CommitOperationDelete, sorted(stale)), *map(CommitOperationAdd, files, files.values())]
+            self._api.create_commit(space, changes, commit_message="Deploy", repo_type="space")  # type: ignore[arg-type]
+            if not static:
+                self._follow_build(space)
+
+    def _claim(self, name: str, kind: str, **options: Any) -> bool:
+        """Make sure that a repository exists and is ours to overwrite. Returns whether it is new."""
+        try:
+            info: Any = self._api.repo_info(name, repo_type=kind)
+        except RepositoryNotFoundError:
+            self._api.create_repo(name, repo_type=kind, private=self._private, **options)
+            # Marked at once, so that a deployment that breaks off can be repeated without --force.
+            sdk = f"sdk: {options['space_sdk']}\n" if kind == "space" else ""
+            card = CommitOperationAdd("README.md", f"---\n{sdk}tags: [{TAG}]\n---\n".encode())
+            self._api.create_commit(name, [card], commit_message="Start", repo_type=kind)
+            return True
+        card_tags = (info.card_data.get("tags") if info.card_data else None) or []
+        if TAG not in [*card_tags, *(info.tags or [])] and not self._force:
+            raise UserError(f"{name} exists, and Draftrace didn't make it. Choose another name, or add --force.")
+        if self._private and not info.private:
+            self._api.update_repo_settings(name, private=True, repo_type=kind)
+        return False
+
+    def _follow_build(self, space: str) -> None:
+        began, polls, building = time.monotonic(), 0, False
+        page = f"{self._api.endpoint}/spaces/{space}"
+        while time.monotonic() - began < BUILD_SECONDS:
+            runtime = self._api.get_space_runtime(space)
+            stage = str(getattr(runtime.stage, "value", runtime.stage))
+            self._report(Progress(f"The Space is at the stage {stage}"))
+            settled = stage in ("RUNNING", *FAILED, *ASLEEP)
+            building, polls = building or not settled, polls + 1
+            if settled and (building or polls > STALE_POLLS):
+                if stage == "RUNNING":
+                    return
+                if stage in ASLEEP:
+                    raise UserError(f"The files are uploaded, but the Space is {stage.lower()}. Restart it at {page}")
+                detail = self._hidden(str(runtime.raw.get("errorMessage") or "no reason given"))[-600:]
+                raise UserError(f"The Space failed with {stage}: {detail}\nRead its logs at {page}, then deploy again.")
+            time.sleep(POLL_SECONDS)
+        raise UserError(f"The files are uploaded, but the Space is still building. Follow it at {page}")
+
+    def _hidden(self, text: str) -> str:
+        return text.replace(self._token, "[token]")
+
+    @contextmanager
+    def _plain_errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except HfHubHTTPError as error:
+            advice = {
+                401: "Hugging Face didn't accept your token. Run `hf auth login` with a new one.",
+                402: "Your Hugging Face plan doesn't allow this: a Space that runs on a CPU needs a paid plan. "
+                "Upgrade, or publish recorded races for free with `deploy --static`.",
+                403: f"Your token may not write to {name}. Use one with write access, and an owner that you belong to.",
+            }.get(error.response.status_code)
+            said = self._hidden(f"The Hub answered {error.response.status_code}: {error.server_message}. Try again.")
+            raise UserError(advice or said) from None
+        except (httpx.TransportError, OfflineModeIsEnabled):
+            raise UserError("The Hub can't be reached. Check the network, and deploy again.") from None
+
+
+def _model_files(source: Source) -> list[CommitOperationAdd]:
+    wanted = re.compile(
+        r"openvino_.*\.(xml|bin|json)|(generation_)?config\.json|.*token(s|izer).*|vocab.*|merges\.txt|.*\.jinja"
+    )
+    files = [file for file in sorted(source.folder.iterdir()) if wanted.fullmatch(file.name)]
+    name = Path(source.name).name
+    card = (
+        f"---\ntags: [{TAG}, openvino]\n---\n\n{name}, converted to OpenVINO by Draftrace. Its own licence applies.\n"
+    )
+    return [CommitOperationAdd("README.md", card.encode()), *(CommitOperationAdd(file.name, file) for file in files)]

@@ -1,0 +1,113 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from core import Record, race
+from core.experiments import bench
+from core.models.cache import Entry
+from core.progress import silent
+from demo.cli.main import app
+from tests.cli import draftrace
+from tests.serving import ROOT
+from tests.toy import made_up_record
+
+
+@pytest.fixture
+def models(tiny, tiny_pair):
+    return ["--target", tiny["target"], "--draft", tiny["draft"]]
+
+
+def test_race_reads_standard_input_and_prints_only_the_record(models, tiny_pair):
+    command = [sys.executable, ROOT / "app.py", "race", "-", "--json", "--max-new-tokens", "9", "--k", "2", *models]
+    saved = json.loads(subprocess.run(command, input="héllo\n".encode(), capture_output=True, check=True).stdout)
+    assert (saved["format"], saved["identical"], saved["prompt"]) == (1, True, "héllo")
+    assert saved["speedup"] > 0 and saved["decode_speedup"] > 0
+    assert saved["autoregressive"]["token_ids"] == race(tiny_pair, "héllo", max_new_tokens=9).speculative.token_ids
+    assert (saved["autoregressive"]["finish_reason"], saved["autoregressive"]["target_passes"]) == ("length", 9)
+    assert saved["speculative"]["accepted"] + saved["speculative"]["target_passes"] == 9
+    assert saved["speculative"]["drafted"] >= saved["speculative"]["accepted"]
+
+
+def test_prepare_ends_with_a_rehearsal(models):
+    result = draftrace("prepare", *models)
+    assert result.code == 0 and "speed-up" in result.out and "identical, 64 of 64" in result.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["race", " "], "prompt is empty"),
+        (["race", "x", "--top-p", "2"], "top-p must be"),
+        (["race", "x", "--k", "many"], "k must be auto or"),
+        (["race", "x", "--target", "./nowhere"], "neither a folder nor a Hub id"),
+        (["--pair", "quick", "race", "x"], "flags after the command"),
+        (["--auth", "nopassword"], "USER:PASSWORD"),
+        (["--offer", "huge"], "No pair is called"),
+        (["bench", "--peers", "llama"], "No peer is called"),
+        (["bench", "--limit", "0"], "limit must be"),
+        (["lab", "magic"], "No experiment is called"),
+        (["replay", "nowhere.json"], "Can't read"),
+        (["replay", ROOT / "README.md"], "not JSON"),
+        (["replay", ROOT / "README.md", "--limit-upload", "10"], "larger than"),
+        (["cache", "--remove", "nothing"], "No cached conversion"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(arguments, message):
+    result = draftrace(*arguments)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err
+
+
+def test_text_cannot_drive_the_terminal(tmp_path):
+    file = tmp_path / "race.json"
+    file.write_text(made_up_record(word="\x1b[2J[bold]x[/] :smile:").to_json())
+    result = draftrace("replay", file, "--text", "--html", tmp_path / "race.html")
+    assert "\\x1b[2J[bold]x[/] :smile:" in result.out and "\x1b" not in result.out
+    assert "2.00×" in (tmp_path / "race.html").read_text("utf-8")
+    assert Record.from_json(file.read_text()).speedup == 2
+
+
+def test_bench_reports_by_group_and_skips_only_what_does_not_fit(models, tmp_path):
+    file = tmp_path / "prompts.csv"
+    file.write_text(f"group,prompt\na,one\na,{'x' * 600}\n[b]b,two\na,three\n")
+    result = draftrace("bench", "--prompts", file, "--max-new-tokens", 12, "--json", *models)
+    saved = json.loads(result.out)
+    counts = {name: (group["prompts"], group["identical"]) for name, group in saved["groups"].items()}
+    assert counts == {"a": (2, 2), "[b]b": (1, 1)}
+    low, high = saved["overall"]["decode_speedup_interval"]
+    assert low <= saved["overall"]["decode_speedup"] <= high
+    assert "line 3" in result.err
+
+
+def test_an_interrupted_bench_reports_what_finished(models, monkeypatch):
+    def interrupted(study, peers, trials=bench.trials):
+        yield next(trials(study, peers))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(bench, "trials", interrupted)
+    result = draftrace("bench", "--max-new-tokens", 5, *models)
+    assert "1 of 1" in result.out and "Can't tell" in result.out and "Interrupted after 1 of 12" in result.err
+
+
+def test_lab_prints_json_and_writes_a_table(models, tmp_path):
+    result = draftrace("lab", "paper", "--limit", 1, "--json", "--csv", tmp_path / "a.csv", *models)
+    assert [row["new_tokens"] for row in json.loads(result.out)["rows"]] == [40, 100]
+    assert len((tmp_path / "a.csv").read_text("utf-8").splitlines()) == 3
+
+
+def test_cache_lists_and_removes(tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path))
+    for name in ("a/one", "a/two"):
+        Entry.of(name, "int8").build(lambda out: (out / "w").write_text("w"), {"source": name}, silent)
+    assert "Removed one-int8" in draftrace("cache", "--remove", "a/one").out
+    listing = draftrace("cache").out
+    assert "a/two" in listing and "a/one" not in listing
+
+
+def test_every_serving_flag_has_an_environment_variable():
+    flags = {flag.opts[0]: flag.envvar for flag in typer.main.get_command(app).params}
+    assert {"--host", "--port", "--share", "--auth", "--watch-only", "--pair"} <= set(flags)
+    assert all(variable == "DRAFTRACE_" + flag[2:].upper().replace("-", "_") for flag, variable in flags.items())

@@ -1,0 +1,147 @@
+"""Spaces and the wheel."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from core import load_pair, race
+from demo.deploy import bundle, publish
+from tests.cli import draftrace
+from tests.fake_hub import TOKEN, FakeHub
+from tests.serving import ROOT, Visitor, program
+from tests.toy import made_up_record
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with FakeHub() as hub:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setattr(publish, "POLL_SECONDS", 0)
+        yield hub
+        hub.shutdown()
+
+
+def front_matter(text):
+    return yaml.safe_load(text.split("---")[1])
+
+
+def test_the_readme_is_a_spaces_card_in_step_with_the_requirements():
+    front = front_matter((ROOT / "README.md").read_text("utf-8"))
+    assert f"gradio=={front['sdk_version']}" in (ROOT / "requirements.txt").read_text().splitlines()
+    assert (front["sdk"], front["app_file"], front["python_version"]) == ("gradio", "app.py", bundle.PYTHON_VERSION)
+    assert len(front["short_description"]) <= 60
+
+
+def test_deploy_uploads_what_a_dry_run_writes_and_can_be_repeated(hub, tmp_path):
+    result = draftrace("deploy", "me/race", "--private", "--hardware", "cpu-upgrade", "--pair", "quick")
+    space = hub.repos["me/race"]
+    secret = space["secrets"]["DRAFTRACE_PRESENTER_SECRET"]
+    assert "https://me-race.example.invalid" in result.out and f"?presenter={secret}" in result.err
+    assert (space["private"], space["hardware"], hub.stages) == (True, "cpu-upgrade", ["RUNNING"])
+    assert b"torch==2.13.0+cpu" in space["files"]["requirements.txt"]
+    assert "SmolLM2-360M-Instruct" in front_matter(space["files"]["README.md"].decode())["preload_from_hub"][0]
+    assert {path.split("/")[0] for path in space["files"]} == {
+        "app.py",
+        "README.md",
+        "requirements.txt",
+        "core",
+        "demo",
+        "assets",
+    }
+    assert TOKEN not in repr(hub.repos) + result.out + result.err
+
+    space["files"]["core/stale.py"] = b""
+    assert draftrace("deploy", "me/race", "--hardware", "cpu-basic").code == 0
+    assert (space["hardware"], space["secrets"]["DRAFTRACE_PRESENTER_SECRET"]) == ("cpu-basic", secret)
+    draftrace("deploy", "me/race", "--dry-run", tmp_path)
+    written = {f.relative_to(tmp_path).as_posix(): f.read_bytes() for f in tmp_path.rglob("*") if f.is_file()}
+    assert written == space["files"]
+    assert "not empty" in draftrace("deploy", "me/race", "--dry-run", tmp_path).err
+
+
+def test_an_unrelated_space_is_overwritten_only_by_force(hub):
+    hub.add("me/other", {"app.py": b"mine"})
+    assert "--force" in draftrace("deploy", "me/other").err
+    assert hub.repos["me/other"] == {"files": {"app.py": b"mine"}, "secrets": {}, "private": False}
+    assert draftrace("deploy", "me/other", "--force", "--private").code == 0
+    assert hub.repos["me/other"]["private"] and hub.repos["me/other"]["files"]["app.py"] != b"mine"
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("none", "hf auth login"),
+        ("wrong", "didn't accept"),
+        (402, "paid plan"),
+        (403, "write access"),
+        ("build", "pip failed"),
+    ],
+)
+def test_failures_say_what_to_do_and_hide_the_token(hub, monkeypatch, trouble, message):
+    monkeypatch.setattr(publish, "get_token", lambda: {"none": None, "wrong": "hf_wrong"}.get(trouble, TOKEN))
+    hub.refusal, hub.stages = trouble if trouble in (402, 403) else None, ["BUILDING", "BUILD_ERROR"]
+    result = draftrace("deploy", "me/race")
+    assert result.code == 2 and message in result.err and TOKEN not in result.err
+
+
+def test_a_static_space_holds_the_recorded_races(hub, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).write_text(made_up_record(prompt=f"the {name} prompt").to_json())
+    assert draftrace("deploy", "me/races", "--static", tmp_path / "first", tmp_path / "second").code == 0
+    space = hub.repos["me/races"]
+    assert (space["sdk"], sorted(space["files"]), space["secrets"]) == ("static", ["README.md", "index.html"], {})
+    assert b"the first prompt" in space["files"]["index.html"] and b"the second prompt" in space["files"]["index.html"]
+
+
+def test_published_models_load_as_they_are(hub, tiny, tiny_pair, tmp_path):
+    models = ["--target", tiny["target"], "--draft", tiny["draft"]]
+    assert "--publish-models" in draftrace("deploy", "me/race", *models).err
+    assert draftrace("deploy", "me/race", "--publish-models", *models).code == 0
+    assert b'"DRAFTRACE_DRAFT": "me/race-draft"' in hub.repos["me/race"]["files"]["app.py"]
+    for name, content in hub.repos["me/race-target"]["files"].items():
+        (tmp_path / name).write_bytes(content)
+    assert race(load_pair(target=str(tmp_path)), "x").speculative.text == race(tiny_pair, "x").speculative.text
+
+
+def test_the_dry_run_starts_as_a_space_would(tmp_path, tiny, tiny_pair):
+    draftrace("deploy", "me/race", "--dry-run", tmp_path)
+    space = {"SYSTEM": "spaces", "SPACE_ID": "me/race", "SPACE_HOST": "me-race.example.invalid", "CPU_CORES": "1"}
+    variables = {"TARGET": tiny["target"], "DRAFT": tiny["draft"], "LIMIT_TOKENS": "7", "PRESENTER_SECRET": "s"}
+    env = space | {"GRADIO_SERVER_NAME": "127.0.0.1"} | {f"DRAFTRACE_{name}": v for name, v in variables.items()}
+    with program(command=[sys.executable, "app.py"], cwd=tmp_path, env=env) as (_, url), Visitor(url) as visitor:
+        assert "Paper setting" in visitor.get("/").text
+        record = visitor.race()["record"]
+        assert (len(record["speculative"]["token_ids"]), record["setup"]["threads"]) == (7, 1)
+        assert visitor.status()["watch_url"] == "https://me-race.example.invalid/watch"
+        assert (visitor.status()["presenter"], Visitor(url, "s").status()["presenter"]) == (False, True)
+
+
+def test_the_wheel_serves_the_full_page_from_any_folder(tmp_path, tiny, tiny_pair):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "tests")
+    source, site = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "site"
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site]
+    subprocess.run([*install, *source.glob("dist/*.whl")], check=True, capture_output=True)
+    for package in ("core", "demo"):
+        assert len(list((site / package).rglob("*.py"))) == len(list((ROOT / package).rglob("*.py")))
+    env, command = {"PYTHONPATH": str(site)}, [site / "bin" / "draftrace"]
+    (site / "demo/static/css/page.css").open("a").write("/* from the wheel */")
+    with (
+        program("--target", tiny["target"], command=command, cwd=tmp_path, env=env) as (_, url),
+        Visitor(url) as visitor,
+    ):
+        assert "from the wheel" in visitor.get("/").text
+        assert "A recording" in visitor.get("draftrace/recording").json()["label"]
+        assert visitor.race(max_new_tokens=3)["verdict"]["identical"]
+    subprocess.run(
+        [*command, "deploy", "me/race", "--dry-run", "space"], cwd=tmp_path, env=os.environ | env, check=True
+    )
+    assert "openvino==" in (tmp_path / "space/requirements.txt").read_text()
+    assert (tmp_path / "space/assets/sample-race.json").exists()
