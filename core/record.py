@@ -44,6 +44,7 @@ class Setup(Fact):
     threads: Count
     openvino: str
     bit_identical: bool  # the check at load found logits independent of a pass's width
+    exact_overhead: float = Field(default=0, ge=0)  # the share by which exact mode slows a plain pass
     notes: list[str] = []
 
 

@@ -18,7 +18,7 @@ class FakeHub(ThreadingHTTPServer):
         self.repos, self.refusal, self.stages = {}, None, ["RUNNING", "BUILDING", "APP_STARTING", "RUNNING"]
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def add(self, name, files=None, **facts):
+    def add(self, name, /, files=None, **facts):
         self.repos[name] = {"files": files or {}, "secrets": {}, "private": False, **facts}
 
     def answer(self, method, path, body):

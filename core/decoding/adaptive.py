@@ -17,8 +17,8 @@ FOLLOW_ON = 1.1  # a kept guess also opens the way for the next
 PACE_MEMORY = 0.9
 CHECKED_WIDTH = 4  # the draft's pass costs little more at this width
 DRAFT_WINDOW = 1024  # the most of a prompt that the draft reads
-SHORT_ANSWER = 30  # tokens
-SAVING = 0.45  # plain passes saved for each token, if the draft were always right and free
+USUAL_ANSWER = 70  # tokens
+SAVING = 0.22  # plain passes for each token, beyond what lookup saves, if the draft were always right and free
 
 
 class AdaptiveDrafter(Drafter):
@@ -106,7 +106,7 @@ class AdaptiveDrafter(Drafter):
         unread = model.unread(self.answer.text)
         if unread > LONGEST_CATCH_UP:
             # Nobody knows how long the answer will be, but one that has gone on tends to go on.
-            remaining = min(limit, SHORT_ANSWER + len(self.answer.tokens))
+            remaining = min(limit, USUAL_ANSWER + len(self.answer.tokens))
             saving = SAVING * (self._odds.chance(UNDRAWN) - self._tokens / self._time * self.costs.draft)
             if self.costs.draft_prefill * min(unread, DRAFT_WINDOW) > remaining * saving:
                 return False

@@ -61,6 +61,7 @@ def summarize(done: list[Trial]) -> dict[str, Any]:
     return {
         "overall": overall,
         "groups": {name: _figures(group) for name, group in groups.items()},
+        "trials": [_brief(trial) for trial in done],
         "conclusion": conclude(overall),
     }
 
@@ -104,6 +105,14 @@ def _figures(done: list[Trial]) -> dict[str, Any]:
     }
     peers = {name: _against_peer(done, name) for name in (done[0].peers if done else {})}
     return figures | ({"peers": peers} if peers else {})
+
+
+def _brief(trial: Trial) -> dict[str, Any]:
+    """Enough of one prompt's race to sum up any subset."""
+    lanes = {"autoregressive": trial.plain, "speculative": trial.speculative}
+    clocks = {name: metrics.token_clocks(lane) for name, lane in lanes.items()}
+    ends = {name: {"tokens": len(each), "first": each[0], "last": each[-1]} for name, each in clocks.items()}
+    return {"group": trial.group, "identical": trial.identical, **ends}
 
 
 def _lane_figures(lanes: list[Lane]) -> dict[str, float | None]:

@@ -22,6 +22,7 @@ class Costs(BaseModel):
 
     by_width: tuple[float, ...] = tuple(1 + 0.05 * extra for extra in range(WIDTHS[-1]))
     attention: float = 1e-4  # for each row of the pass and each token of context
+    padded: float = 1.0  # a plain pass in exact mode, over one without it
     draft: float = 0.16
     draft_prefill: float = 0.02  # for each token
 
@@ -44,12 +45,14 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
     ratios: dict[str | int, list[float]] = defaultdict(list)
     with ExitStack() as stack:
         sequence = stack.enter_context(closing(target.open(long + WIDTHS[-1])))
-        drafted = stack.enter_context(closing(draft.open(short + 1, exact=False))) if draft else None
+        drafted = stack.enter_context(closing(draft.open(short + 1))) if draft else None
         _seconds(sequence, 0, short, is_prompt=True)
         for _ in range(REPEATS):
             seconds: dict[str | int, float] = {width: _seconds(sequence, short, width) for width in WIDTHS[:0:-1]}
-            _seconds(sequence, short, 1)  # plain decoding never pays for a change of width
-            plain = min(_seconds(sequence, short, 1) for _ in range(2))
+            # The least of three, since the first pays for a change of width, which plain decoding never does.
+            plain = min(_seconds(sequence, short, 1) for _ in range(3))
+            unpadded = min(_seconds(sequence, short, 1, exact=False) for _ in range(3))
+            ratios["padded"].append(plain / unpadded)
             if target.can_skip_ahead:
                 _seconds(sequence, short, 4)
                 near = _seconds(sequence, short, 4)
@@ -65,7 +68,8 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
     return Costs.model_validate({"by_width": by_width.tolist(), **typical})
 
 
-def _seconds(sequence: Sequence, context: int, width: int, is_prompt: bool = False) -> float:
+def _seconds(sequence: Sequence, context: int, width: int, is_prompt: bool = False, exact: bool = True) -> float:
+    sequence.exact = exact
     sequence.length = context  # what the cache holds makes no difference to the time
     feed = Feed(sequence, [1] * width, 1 if is_prompt else width, is_prompt)
     began = time.perf_counter()

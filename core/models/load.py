@@ -55,6 +55,7 @@ class Loader:
             self.report(Progress("Measuring what passes cost on this machine"))
             return costs.measure(target, draft).model_dump()
 
+        measured = costs.Costs(**remembered((self.hardware, target_info, draft_info), measure))
         setup = Setup(
             target=target_info,
             draft=draft_info,
@@ -64,11 +65,11 @@ class Loader:
             threads=self.threads,
             openvino=ov.get_version().split("-")[0],
             bit_identical=exact,
+            exact_overhead=round(max(0.0, measured.padded - 1), 2),
             notes=self.notes,
         )
         named = prepared.tokenizer.pretrained.eos_token_id
         stop_tokens = prepared.target.stop_tokens | ({named} - {None})
-        measured = costs.Costs(**remembered((self.hardware, target_info, draft_info), measure))
         return Pair(target, draft, prepared.tokenizer, stop_tokens, setup, measured, self.spec)
 
     def _compile(self, source: Source, is_target: bool) -> tuple[LanguageModel, ModelInfo, bool]:
@@ -112,6 +113,10 @@ class Loader:
         mappings = integer.rewrite(graph, weights) if weights else []
         model = PagedModel(graph, properties, context, LANES * (context + BLOCK), copies)
         widest = widest_exact_pass(model, self.sample)
+        if widest == 1 and paddable:
+            model.exact_needs_two_rows = True
+            widest = widest_exact_pass(model, self.sample)
+            model.exact_needs_two_rows = widest > 1
         integer.drop_pages(mappings)
         model.exact_width = widest if widest > 1 else None
         return model, widest > 1

@@ -18,7 +18,10 @@ class Span(NamedTuple):
     blocks: list[int]
 
 
-PADDING = Span([0, 0], 0, [0])  # block 0 is never handed out
+# Dummies, which write to blocks that are never handed out.
+PADDING = Span([0, 0], 0, [0])
+SPARE_ROW = Span([0], 0, [1])
+SPARE_BLOCKS = 2
 
 
 def blocks_for(tokens: int) -> int:
@@ -48,16 +51,17 @@ class PagedModel(LanguageModel):
         self.request, *steady = [model.create_infer_request() for model in compiled]
         self._steady = dict(zip(steady_widths, steady, strict=True))
         self._paddable = any(port.any_name == "attention_rows" for port in graph.inputs)
-        self._free = list(range(1, blocks_for(pool_tokens) + 1))
+        self._free = list(range(SPARE_BLOCKS, SPARE_BLOCKS + blocks_for(pool_tokens)))
         self._blocks: dict[Sequence, list[int]] = {}
         self.vocabulary = graph.output(0).partial_shape[-1].get_length()
         self.max_context = max_context
         self.exact_width: int | None = None  # wider passes are cut up in exact mode
+        self.exact_needs_two_rows = False  # some matrix kernels round a lone row in their own way
         self.cache_bytes_per_token = 0
         self._pools: list[NDArray[Any]] = []  # OpenVINO doesn't keep shared memory alive
         for port in compiled[0].inputs:
             if "_cache." in port.any_name:
-                shape = [len(self._free) + 1, *(size.get_length() for size in list(port.partial_shape)[1:])]
+                shape = [SPARE_BLOCKS + len(self._free), *(size.get_length() for size in list(port.partial_shape)[1:])]
                 pool = _lazy_zeros(shape, port.element_type.to_dtype())
                 self._pools.append(pool)
                 self.cache_bytes_per_token += pool[0].nbytes // BLOCK
@@ -118,6 +122,8 @@ class PagedModel(LanguageModel):
         return Span(tokens, past, self._blocks[sequence][: blocks_for(past + len(tokens))])
 
     def _infer(self, spans: list[Span], wanted: list[int], pad: bool) -> Logits:
+        if pad and len(spans) == 1 and self.exact_needs_two_rows:
+            return self._infer([*spans, SPARE_ROW], [0, 1], pad)[:1]
         tokens = [token for span in spans for token in span.tokens]
         positions = [span.past + offset for span in spans for offset in range(len(span.tokens))]
         attended = [*spans, PADDING] if pad else spans

@@ -52,6 +52,9 @@ def prepare_pair(spec: PairSpec, report: Report) -> Prepared:
         plan.source.check_architecture(spec.trust_remote_code)
     tokenizer = Tokenizer.load(plans[0].source.folder, spec.trust_remote_code)
     notes = _check_draft(plans[0].source, plans[1].source, tokenizer, spec) if spec.draft else []
+    if any(plan.entry for plan in plans):
+        for note in notes:  # while there is still time to choose otherwise
+            report(Progress(note))
     _check_memory(plans)
     _check_disk(plans)
     target, *draft = [_carry_out(plan, spec.trust_remote_code, report) for plan in plans]

@@ -138,6 +138,6 @@ def describe_converted(folder: Path) -> tuple[int, str]:
     counts: Counter[str] = Counter()
     for constant in constants.values():
         kind, shape = constant["element_type"], [int(size) for size in constant["shape"].split(",") if size]
-        if len(shape) > 1 and min(shape[-2:]) > 1:
+        if shape and shape[-1] > 1 and math.prod(shape[:-1]) > 1:  # a matrix, and not its scales
             counts["int4" if kind.endswith("4") and kind != "i64" else names.get(kind, kind)] += math.prod(shape)
     return counts.total(), "int4" if counts["int4"] else counts.most_common(1)[0][0]

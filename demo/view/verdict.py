@@ -8,6 +8,7 @@ from core.record import Record
 from demo.view.wording import count, number, percent, quoted, times
 
 TIE = 0.03  # closer than this is noise
+NOTABLE_OVERHEAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ def _reasons(record: Record) -> list[str]:
             f"Decoding alone ran {times(record.decode_speedup)} as fast; reading the prompt "
             f"({spent['prefill']:.1f} s) is the same work in both lanes."
         )
+    overhead = record.setup.exact_overhead if record.settings.exact else 0
+    if overhead > NOTABLE_OVERHEAD:
+        reasons.append(f"Exact mode slows the plain lane by {overhead:.0%} here; turn it off for a stricter race.")
     return reasons
 
 

@@ -1,5 +1,6 @@
 """The one gate that every request passes: who may see what, and how large a request may be."""
 
+import json
 import re
 from typing import Any
 from urllib.parse import urlencode
@@ -43,6 +44,8 @@ class Guard:
                 return
             if body is None:
                 answer = refusal(413, f"That is more than the {limit / 1000:,.0f} kB this server takes. Send less.")
+            elif path == "/gradio_api/queue/join" and not _is_plain_json(body):
+                answer = refusal(400, "Send JSON with only text and numbers. This server takes no files or URLs.")
             else:
                 receive = _replaying(body, receive)
         app = answer or (self.routes if WATCH.fullmatch(path) or OURS.fullmatch(path) else self.gradio)
@@ -100,6 +103,20 @@ async def _read_at_most(request: Request, limit: int) -> bytes | None:
         if len(body) > limit:
             return None
     return bytes(body)
+
+
+def _is_plain_json(body: bytes) -> bool:
+    """Gradio fetches whatever looks like a file, in any input, before our code sees it."""
+
+    def refuse_files(fields: dict[str, Any]) -> None:
+        if "path" in fields:
+            raise ValueError
+
+    try:
+        json.loads(body, object_hook=refuse_files)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

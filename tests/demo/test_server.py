@@ -165,6 +165,9 @@ def test_routes_that_read_files_or_fetch_urls_are_shut(server, visit):
     visitor = visit()
     for path in ("file=app.py", f"file={server.url}", f"proxy={server.url}", "file/app.py", "upload", "call/race"):
         assert {visitor.request(method, f"gradio_api/{path}").status_code for method in ("GET", "POST")} == {404}
+    file = {"path": f"{server.url}theme.css", "meta": {"_type": "gradio.FileData"}}
+    joined = visitor.post("gradio_api/queue/join", json={"data": [file], "fn_index": 0, "session_hash": "a"})
+    assert "no files or URLs" in joined.json()["message"]
     del visitor.headers["X-Draftrace"]
     assert visitor.post("draftrace/stop", json={"visit": visitor.visit}).status_code == 403
 

@@ -74,3 +74,10 @@ def test_the_sample_is_a_whole_race_of_the_default_pair():
     record = Record.from_json(assets.read("sample-race.json"))
     assert (record.identical, record.stopped) == (True, False)
     assert record.setup.target.name == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def test_a_plain_lane_that_exact_mode_slows_is_owned_up_to():
+    record = made_up_record()
+    slowed = record.model_copy(update={"setup": record.setup.model_copy(update={"exact_overhead": 0.2})})
+    assert "slows the plain lane by 20%" in verdict(slowed).explanation
+    assert "slows" not in verdict(record).explanation

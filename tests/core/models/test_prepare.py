@@ -22,7 +22,7 @@ from core.models.cache import Entry, entries
 from core.models.source import inspect_folder
 from core.models.spec import PairSpec, choose_models
 from core.progress import silent
-from tests.models import SMALL, SMOL
+from tests.models import SMOL
 
 
 @pytest.fixture
@@ -113,9 +113,10 @@ def test_a_target_named_alone_has_no_draft():
     assert choose_models(None, None, "a/c") == (PairSpec().target, "a/c")
 
 
-def test_later_starts_need_no_network(small_pair, monkeypatch):
+def test_later_starts_need_no_network(small_pair, tiny, tiny_pair, monkeypatch):
     monkeypatch.setattr(httpx.Client, "send", lambda *_, **__: pytest.fail("a request was made"))
-    assert "only 1.0× the draft's size" in load_pair(**SMALL).setup.notes[0]
+    assert "only 1.0× the draft's size" in prepare.prepare_pair(small_pair.spec, silent).notes[0]
+    assert race(load_pair(**tiny), "x").identical
 
 
 def test_a_converted_folder_is_used_as_it_is(tiny, tiny_pair, tmp_path):

@@ -41,7 +41,7 @@ def test_both_lanes_write_the_same_text(small_pair, settings):
 )
 def test_other_architectures_continue_a_text(models):
     pair = load_pair(**models, max_context=256)
-    record = race(pair, "one, two, three, four, five,", max_new_tokens=16, k=4)
+    record = race(pair, "one, two, three, four, five, six, seven. one, two, three, four, five,", max_new_tokens=16, k=4)
     assert record.speculative.text.startswith(" six, seven")
     assert (record.identical, record.setup.bit_identical, record.setup.target.kernels) == (True, True, "standard")
     assert record.speculative.accepted > 0
