@@ -127,7 +127,8 @@ def _from_csv(text: str) -> Iterator[Prompt]:
                 line,
                 f"it has {len(row)} cells and the header {len(header)}. Quote any prompt that holds {delimiter!r}.",
             )
-        yield Prompt(row[column], _group(row[group_column] if group_column in range(len(row)) else None), line)
+        group = row[group_column] if group_column is not None and group_column < len(row) else None
+        yield Prompt(row[column], _group(group), line)
 
 
 def _find_header(text: str) -> tuple[str, int, list[str]]:

@@ -33,7 +33,7 @@ def context(pair):
     for length in (100, 1000, 4000):
         prompt = pair.tokenizer.decode(manual[: length - 45]) + "\n\nExplain the text above in simple words."
         record = race(pair, prompt, max_new_tokens=48)
-        plain, speculative = record.autoregressive, record.speculative
+        plain = record.autoregressive
         print(
             f"{record.prompt_tokens} tokens: first token {metrics.first_token_seconds(plain):.1f} s, plain pass "
             f"{metrics.pass_seconds([plain]) * 1000:.0f} ms, decode speed-up {record.decode_speedup:.2f} over "

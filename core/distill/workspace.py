@@ -31,7 +31,7 @@ class Workspace:
         except OSError as error:
             raise UserError(f"Can't use {out}: {error.strerror}. Give --out a folder that you can write to.") from None
         file = self._own / "state.json"
-        fresh = {"format": FORMAT, "recipe": recipe, "seconds": 0.0}
+        fresh: dict[str, Any] = {"format": FORMAT, "recipe": recipe, "seconds": 0.0}
         self.state: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else fresh
         self._began = time.monotonic() - self.state["seconds"]
         changed = [name for name, value in recipe.items() if self.state["recipe"].get(name) != value]
