@@ -1,10 +1,16 @@
-"""The real models that tests use."""
+"""The real models that tests use. Run as a module, it converts them ahead of time."""
 
+from core.models.prepare import prepare_pair
+from core.models.spec import PairSpec
+from core.progress import silent
 from tests.toy import EOS, VOCABULARY, byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One model at two precisions: a real pair whose draft is often, but not always, right.
 SMALL = {"target": SMOL, "draft": SMOL, "draft_precision": "int4", "max_context": 512}
+FULL_PRECISION = {"target": SMOL, "draft": None, "precision": "fp32", "max_context": 256}
+GPT2 = {"target": "distilbert/distilgpt2", "draft": "distilbert/distilgpt2", "max_context": 256}
+NEOX = {"target": "EleutherAI/pythia-160m", "draft": None, "precision": "fp16", "max_context": 256}
 
 
 def write_tiny_llama(folder, seed, layers):
@@ -29,3 +35,8 @@ def write_tiny_llama(folder, seed, layers):
         model.save_pretrained(folder)
         PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<eos>").save_pretrained(folder)
     return str(folder)
+
+
+if __name__ == "__main__":
+    for models in (SMALL, FULL_PRECISION, GPT2, NEOX):
+        prepare_pair(PairSpec(**models), silent)

@@ -10,7 +10,7 @@ from core.experiments.stack import read_afresh
 from core.models import graph
 from core.models.base import Feed, UnsupportedError
 from core.models.selfcheck import SAMPLE, divergence, widest_exact_pass
-from tests.models import SMALL, SMOL
+from tests.models import FULL_PRECISION, GPT2, NEOX, SMALL, SMOL
 from tests.toy import ToyModel, random_logits
 
 PROMPT = "Explain in a few sentences why the sky is blue."
@@ -20,7 +20,7 @@ def test_full_precision_matches_transformers_token_for_token():
     import torch
     from transformers import AutoModelForCausalLM
 
-    pair = load_pair(target=SMOL, precision="fp32", max_context=256)
+    pair = load_pair(**FULL_PRECISION)
     inputs = pair.tokenizer.pretrained.apply_chat_template(
         [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
@@ -36,11 +36,9 @@ def test_both_lanes_write_the_same_text(small_pair, settings):
     assert "blue" in record.speculative.text
 
 
-@pytest.mark.parametrize(
-    "models", [{"pair": "gpt2"}, {"target": "EleutherAI/pythia-160m", "precision": "fp16"}], ids=["gpt2", "neox"]
-)
+@pytest.mark.parametrize("models", [GPT2, NEOX], ids=["gpt2", "neox"])
 def test_other_architectures_continue_a_text(models):
-    pair = load_pair(**models, max_context=256)
+    pair = load_pair(**models)
     record = race(pair, "one, two, three, four, five, six, seven. one, two, three, four, five,", max_new_tokens=16, k=4)
     assert record.speculative.text.startswith(" six, seven")
     assert (record.identical, record.setup.bit_identical, record.setup.target.kernels) == (True, True, "standard")
