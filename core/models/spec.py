@@ -20,17 +20,17 @@ PRESETS = {
     "default": Preset(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "a clear win on code, math and editing, and a small one on long prompts",
+        "a clear win on code, math and editing; little or none on long prompts and translation",
     ),
     "quick": Preset(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "a small download and a small win, nearly all from lookup; the Paper setting loses",
+        "a small download, but expect a tie: the draft is over a third of the target's size",
     ),
     "gpt2": Preset(
         "openai-community/gpt2",
         "distilbert/distilgpt2",
-        "a win from lookup, because GPT-2 repeats itself; the Paper setting loses",
+        "base models that continue your text; a win, since GPT-2 tends to repeat itself",
     ),
 }
 
