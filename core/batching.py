@@ -1,12 +1,14 @@
 """Continuous batching: requests join and leave between passes, and share each pass and the KV pool."""
 
+import operator
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from core.decoding.answer import Answer
 from core.decoding.decoder import Decoder
 from core.decoding.work import Outcome
-from core.models.base import Feed, LanguageModel, Logits
+from core.models.base import Feed, LanguageModel, Logits, Sequence
 from core.models.pair import Pair
 from core.record import FinishReason
 from core.settings import Settings
@@ -24,8 +26,9 @@ class Request:
 class Batcher:
     """Runs the decoders of a race, unchanged: it only gathers their feeds into shared passes."""
 
-    def __init__(self, pair: Pair, max_requests: int = 16) -> None:
-        self._pair, self._max_requests = pair, max_requests
+    def __init__(self, pair: Pair, max_requests: int = 16, share_prompts: bool = False) -> None:
+        """With `share_prompts`, a request copies what others have read of its prompt, which may round differently."""
+        self._pair, self._max_requests, self._share_prompts = pair, max_requests, share_prompts
         self._waiting: deque[Request] = deque()
         self._decoders: dict[Request, Decoder] = {}
         self._feeds: dict[Request, Feed] = {}
@@ -57,7 +60,10 @@ class Batcher:
             sharing = self._pair.costs.shared_by(min(len(self), self._max_requests))
             request = self._waiting.popleft()
             answer = Answer(self._pair, request.prompt, request.settings)
-            self._decoders[request] = Decoder(self._pair, answer, request.speculative, sharing)
+            decoder = Decoder(self._pair, answer, request.speculative, sharing)
+            if self._share_prompts and self._decoders:
+                self._copy_shared_start(request.prompt, decoder.cache)
+            self._decoders[request] = decoder
             self._resume(request, None, outcomes)
         while self._serve(self._pair.draft, outcomes):
             pass
@@ -68,6 +74,15 @@ class Batcher:
         wanted = len(request.prompt) + request.settings.max_new_tokens
         models = [self._pair.target, self._pair.draft if request.speculative else None]
         return all(model.has_room(min(wanted, model.max_context)) for model in models if model)
+
+    def _copy_shared_start(self, prompt: list[int], cache: Sequence) -> None:
+        def shared(other: Decoder) -> int:
+            # The last token is always read, for its logits.
+            same = map(operator.eq, prompt[:-1], other.answer.text[: other.cache.length])
+            return sum(takewhile(bool, same))
+
+        closest = max(self._decoders.values(), key=shared)
+        self._pair.target.copy_start(closest.cache, cache, shared(closest))
 
     def _serve(self, model: LanguageModel | None, outcomes: list[tuple[Request, Outcome]]) -> bool:
         feeds = {request: feed for request, feed in self._feeds.items() if feed.sequence.model is model}

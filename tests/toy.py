@@ -49,6 +49,9 @@ class ToyModel(LanguageModel):
         self.caches[sequence] = []
         return sequence
 
+    def copy_start(self, source, sequence, length):
+        self.caches[sequence], sequence.length = self.caches[source][:length], length
+
     def release(self, sequence):
         self.caches.pop(sequence, None)
 

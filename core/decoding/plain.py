@@ -6,7 +6,7 @@ from core.models.base import Sequence
 
 
 def first_token(answer: Answer, cache: Sequence) -> Work[None]:
-    logits = yield from prefill(cache, answer.text, "prefill")
+    logits = yield from prefill(cache, answer.text[cache.length :], "prefill")
     yield Outcome("prefill", [answer.sample(logits[0])], logits)
 
 

@@ -18,7 +18,8 @@ from core.settings import Settings
 
 TOP = 24
 CONCURRENT = 24
-MAX_SAMPLES = 12  # for each prompt
+MAX_SAMPLES = 24  # for each prompt
+SIBLINGS = 3  # samples that start together, so that their prompt is read once
 
 
 class Sample(NamedTuple):
@@ -39,19 +40,20 @@ def load_samples(workspace: Workspace, part: str) -> list[Sample]:
 def answer_prompts(
     pair: Pair, parts: dict[str, list[str]], settings: Settings, workspace: Workspace, until: float, report: Report
 ) -> None:
-    """Answer every prompt greedily, then sample more answers to the training ones until the time is up."""
+    """Answer each prompt once greedily, and sample more answers to the training ones until the time is up."""
     jobs = [("held", 0, index) for index in range(len(parts["held"]))]
-    jobs += [("train", turn, index) for turn in range(MAX_SAMPLES) for index in range(len(parts["train"]))]
+    for first in range(0, MAX_SAMPLES, SIBLINGS):
+        jobs += [("train", first + turn, index) for index in range(len(parts["train"])) for turn in range(SIBLINGS)]
     files = {job: workspace.work / "{}-{:02}-{:06}.npz".format(*job) for job in jobs}
     # However short the time, there must be something to learn from and something to judge by.
     essential = {jobs[0], ("train", 0, 0)}
     pending = [job for job in sorted(jobs, key=lambda job: job not in essential) if not files[job].exists()]
     running: dict[Request, Path] = {}
     rows: dict[Request, list[tuple[NDArray[np.int64], Logits]]] = defaultdict(list)
-    with closing(Batcher(pair, CONCURRENT)) as batcher:
+    with closing(Batcher(pair, CONCURRENT, share_prompts=True)) as batcher:
         while (pending or running) and (workspace.seconds < until or not all(files[j].exists() for j in essential)):
             # Joining one at a time spreads the prefills out, so that answers finish, and are saved, steadily.
-            if pending and len(running) < CONCURRENT:
+            if pending and len(running) < CONCURRENT and all(request.tokens for request in running):
                 part, turn, index = job = pending.pop(0)
                 sampling = settings.but(temperature=0.9 if turn else 0, top_p=0.95, seed=turn * 100_003 + index)
                 running[batcher.submit(parts[part][index], sampling)] = files[job]

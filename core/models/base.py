@@ -56,6 +56,10 @@ class LanguageModel(ABC):
         """Reserve cache for a text of up to `capacity` tokens."""
         return Sequence(self, capacity, exact)
 
+    def copy_start(self, source: Sequence, sequence: Sequence, length: int) -> None:
+        """Give a new sequence the first `length` tokens of another. A model that can't leaves it empty."""
+        sequence.length = 0
+
     def release(self, sequence: Sequence) -> None:
         sequence.length = 0
 

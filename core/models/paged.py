@@ -78,6 +78,12 @@ class PagedModel(LanguageModel):
         self._blocks[sequence], self._free = self._free[:needed], self._free[needed:]
         return sequence
 
+    def copy_start(self, source: Sequence, sequence: Sequence, length: int) -> None:
+        origin, copy = (self._blocks[each][: blocks_for(length)] for each in (source, sequence))
+        for pool in self._pools:
+            pool[copy] = pool[origin]
+        sequence.length = length
+
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)
         # Lowest first, so that races keep to memory that is already touched.

@@ -49,3 +49,30 @@ def test_requests_wait_for_a_full_pool_and_a_cancelled_one_frees_its_share():
     finish(batcher)
     assert [each.finish_reason for each in (first, second, third, fourth)] == ["stopped", "length", "length", "stopped"]
     assert not pair.target.caches
+
+
+def test_a_shared_start_of_a_prompt_is_read_once():
+    prompts, settings = ["one two", "one two", "one ten", "six"], Settings(max_new_tokens=8)
+    pair = wordy_pair()
+    batcher, requests = Batcher(pair, share_prompts=True), []
+    for prompt in prompts:
+        requests.append(batcher.submit(prompt, settings))
+        batcher.step()
+    assert [widths[-1] for widths in pair.target.passes] == [7, 1, 2, 3]
+    finish(batcher)
+    alone = [race(pair, prompt, max_new_tokens=8).autoregressive.token_ids for prompt in prompts]
+    assert [request.tokens for request in requests] == alone
+
+
+def test_a_copied_prompt_outlives_the_request_that_read_it(tiny_pair):
+    prompt, settings = "A prompt that fills one block and part of the next. " * 3, Settings(max_new_tokens=8)
+    batcher = Batcher(tiny_pair, share_prompts=True)
+    first = batcher.submit(prompt, settings)
+    while not first.tokens:
+        batcher.step()
+    second = batcher.submit(prompt + "And more.", settings)
+    batcher.step()
+    batcher.cancel(first)
+    batcher.submit("Other text now takes the freed blocks. " * 3, settings)
+    finish(batcher)
+    assert second.tokens == race(tiny_pair, prompt + "And more.", max_new_tokens=8).autoregressive.token_ids
