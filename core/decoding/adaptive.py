@@ -18,7 +18,7 @@ PACE_MEMORY = 0.9
 CHECKED_WIDTH = 4  # the draft's pass costs little more at this width
 DRAFT_WINDOW = 1024  # the most of a prompt that the draft reads
 USUAL_ANSWER = 70  # tokens
-SAVING = 0.22  # plain passes for each token, beyond what lookup saves, if the draft were always right and free
+SAVING = 0.26  # passes spared for each token, beyond those by lookup, if the draft were always right and free
 
 
 class AdaptiveDrafter(Drafter):
@@ -27,7 +27,8 @@ class AdaptiveDrafter(Drafter):
         self.costs = costs
         self._odds = Odds()
         self._drawn: dict[int, tuple[int, Belief]] = {}  # this round's guesses by the model, by position
-        self._tokens, self._time = 6.0, 4.0  # a fading tally, whose ratio is the pace
+        # A fading tally, whose ratio is the pace. A plain pass costs less than 1 when a batch shares it.
+        self._tokens, self._time = 6.0, 4.0 * costs.verify(1, 0)
         self._heard = len(answer.text) + 1
 
     def propose(self, limit: int) -> Work[list[Proposal]]:
@@ -107,7 +108,9 @@ class AdaptiveDrafter(Drafter):
         if unread > LONGEST_CATCH_UP:
             # Nobody knows how long the answer will be, but one that has gone on tends to go on.
             remaining = min(limit, USUAL_ANSWER + len(self.answer.tokens))
-            saving = SAVING * (self._odds.chance(UNDRAWN) - self._tokens / self._time * self.costs.draft)
+            # A right guess spares a pass, but takes a row of another. In a large batch the two cost about the same.
+            spared = max(0.0, 2 * self.costs.verify(1, 0) - self.costs.verify(2, 0))
+            saving = SAVING * spared * (self._odds.chance(UNDRAWN) - self._tokens / self._time * self.costs.draft)
             if self.costs.draft_prefill * min(unread, DRAFT_WINDOW) > remaining * saving:
                 return False
             if unread > DRAFT_WINDOW:

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.models.base import Feed, LanguageModel, Logits, UnsupportedError
+from core.settings import MAX_K
 
-WIDTHS = (2, 3, 4, 5, 6, 8, 12, 17, 32)
+WIDTHS = (*range(2, MAX_K + 2), 32)  # all that a race can use, and a batch's
 SAMPLE = (
     "A small model guesses the next few words, and a large model checks them all at once. When the guesses "
     "are right, several words appear for the price of one. When a guess is wrong, the large model supplies "

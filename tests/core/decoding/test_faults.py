@@ -1,11 +1,13 @@
 """Faults that speculative decoders are known to ship. Each test asserts the right result."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from core import Race, Settings, metrics, race
+from core.models.costs import Costs
 from tests.toy import (
     EOS,
     OTHER_EOS,
@@ -162,6 +164,15 @@ def test_a_useless_draft_is_given_up_on():
     costs = pair.costs
     spent = sum(costs.verify(len(each.guesses) + 1, 0) for each in outcomes) + costs.draft * len(pair.draft.passes)
     assert 128 / spent > 0.93
+
+
+@pytest.mark.parametrize(("requests", "least_gain"), [(1, 1.15), (8, 0.97), (16, 0.97)])
+def test_guessing_backs_off_as_a_batch_uses_up_the_spare_width(requests, least_gain):
+    costs = Costs(by_width=tuple(max(1 + 0.1 * extra, 0.2 * (extra + 1)) for extra in range(17))).shared_by(requests)
+    pair = replace(wordy_pair(), costs=costs)
+    _, outcomes = decode(pair, list(b"A prompt that the draft would have to read."), max_new_tokens=48)
+    spent = sum(costs.verify(len(each.guesses) + 1, 0) for each in outcomes) + costs.draft * len(pair.draft.passes)
+    assert 48 * costs.verify(1, 0) / spent > least_gain
 
 
 def test_a_draft_that_was_given_up_on_gets_another_try():
