@@ -56,6 +56,8 @@ class Loader:
             return costs.measure(target, draft).model_dump()
 
         measured = costs.Costs(**remembered((self.hardware, target_info, draft_info), measure))
+        if target_of:  # two drafts are compared fairly only if their policies see the same target
+            measured = target_of.costs.model_copy(update=measured.model_dump(include={"draft", "draft_prefill"}))
         setup = Setup(
             target=target_info,
             draft=draft_info,
