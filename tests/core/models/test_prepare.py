@@ -68,6 +68,23 @@ def test_unusable_architectures_are_refused(tiny, tmp_path, no_download, config,
         load_pair(target=str(altered(tiny, tmp_path, **config)))
 
 
+def test_a_models_own_code_runs_only_on_the_flag(tiny, tmp_path, empty_cache, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, trace = altered(tiny, tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"}), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "from transformers import LlamaForCausalLM, PreTrainedTokenizerFast\n"
+        f"open({str(trace)!r}, 'w').close()\n"
+        "class Model(LlamaForCausalLM): pass\n"
+        "class Tokenizer(PreTrainedTokenizerFast): pass\n"
+    )
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}))
+    load_pair(target=str(folder))
+    assert not trace.exists()
+    assert race(load_pair(target=str(folder), trust_remote_code=True), "x").identical
+    assert trace.exists()
+
+
 def test_a_sliding_window_never_wraps(tiny, tmp_path):
     assert inspect_folder("", altered(tiny, tmp_path, sliding_window=100)).max_context == 100
 
