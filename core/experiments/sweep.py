@@ -10,6 +10,7 @@ KS = (1, 2, 3, 5, 8)
 FEW_KS = (2, 5)  # at the other temperatures
 TEMPERATURES = (0.0, 0.7, 1.0)
 NOISE = 1.03
+FEWEST_TOKENS = 300  # for figures steady enough to choose by
 
 
 def run(study: Study) -> Result:
@@ -36,6 +37,8 @@ def run(study: Study) -> Result:
                     "decode_speedup": rounded(metrics.decode_speedup(races[name])),
                 }
             )
+    if (tokens := len(study.prompts) * study.settings.max_new_tokens) < FEWEST_TOKENS:
+        study.notes.append(f"Each figure rests on at most {tokens} tokens. Confirm the advice with `bench`.")
     main = [row for row in rows if row["temperature"] == chosen]
     return Result("sweep", rows, conclude(main), _chart(main), study.notes)
 

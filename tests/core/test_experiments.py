@@ -71,6 +71,7 @@ def test_sweep_measures_every_choice_beside_the_prediction():
     assert len(greedy) == 18 and {row["temperature"] for row in result.rows} == {0, 0.7, 1}
     assert [row["k"] for row in greedy if row["predicted"]] == [1, 2, 3, 5, 8]
     assert greedy[4]["tokens_per_pass"] > greedy[0]["tokens_per_pass"] > 1
+    assert "Confirm the advice" in result.notes[-1]
 
 
 @pytest.mark.parametrize(
