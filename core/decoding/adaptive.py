@@ -18,6 +18,7 @@ PACE_MEMORY = 0.9
 CHECKED_WIDTH = 4  # the draft's pass costs little more at this width
 DRAFT_WINDOW = 1024  # the most of a prompt that the draft reads
 USUAL_ANSWER = 70  # tokens
+HOPELESS = 0.4  # a draft that is right less often than this isn't kept up with the text
 SAVING = 0.26  # passes spared for each token, beyond those by lookup, if the draft were always right and free
 
 
@@ -106,11 +107,13 @@ class AdaptiveDrafter(Drafter):
         """Let the draft read what it has missed, once that is likely to repay the time."""
         unread = model.unread(self.answer.text)
         if unread > LONGEST_CATCH_UP:
+            if (chance := self._odds.chance(UNDRAWN)) < HOPELESS:
+                return False
             # Nobody knows how long the answer will be, but one that has gone on tends to go on.
             remaining = min(limit, USUAL_ANSWER + len(self.answer.tokens))
             # A right guess spares a pass, but takes a row of another. In a large batch the two cost about the same.
             spared = max(0.0, 2 * self.costs.verify(1, 0) - self.costs.verify(2, 0))
-            saving = SAVING * spared * (self._odds.chance(UNDRAWN) - self._tokens / self._time * self.costs.draft)
+            saving = SAVING * spared * (chance - self._tokens / self._time * self.costs.draft)
             if self.costs.draft_prefill * min(unread, DRAFT_WINDOW) > remaining * saving:
                 return False
             if unread > DRAFT_WINDOW:

@@ -158,12 +158,14 @@ def test_a_repeat_does_the_same_work():
     assert work[0][0].count([128]) == 4  # each lane reads the whole prompt itself
 
 
-def test_a_useless_draft_is_given_up_on():
+@pytest.mark.parametrize("costs", [Costs(), Costs(by_width=tuple(1 + 0.13 * extra for extra in range(17)), draft=0.14)])
+def test_a_useless_draft_is_given_up_on(costs):
     pair = toy_pair(ToyModel(random_logits(1, 250, memory=1000)), ToyModel(random_logits(2, 250, spread=30)))
-    _, outcomes = decode(pair, [1, 2, 3], max_new_tokens=128, drafter="model")
-    costs = pair.costs
+    _, outcomes = decode(replace(pair, costs=costs), [1, 2, 3], max_new_tokens=128, drafter="model")
     spent = sum(costs.verify(len(each.guesses) + 1, 0) for each in outcomes) + costs.draft * len(pair.draft.passes)
+    spent += costs.draft_prefill * sum(tokens - 1 for (tokens,) in pair.draft.passes)
     assert 128 / spent > 0.93
+    assert sum(tokens for (tokens,) in pair.draft.passes) < 64  # it stops following the text, too
 
 
 @pytest.mark.parametrize(("requests", "least_gain"), [(1, 1.15), (8, 0.97), (16, 0.97)])
