@@ -19,9 +19,10 @@ def model_cache(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def rough_measurements():
-    """No test depends on how well this machine is timed, and timing it well takes most of a small model's load."""
+    """No test depends on how well this machine is timed, or on how fast a draft runs, and those take most of a load."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "REPEATS", 1)
+        patch.setattr(costs, "DRAFT_WIDTHS", (costs.DRAFT_WIDTH,))
         patch.setattr(kernels, "PROBE_REPEATS", 2)
         yield
 

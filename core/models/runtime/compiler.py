@@ -12,7 +12,7 @@ from core.models import costs
 from core.models.base import BLOCK, MAX_K, POOL_CONTEXTS, LanguageModel, UnsupportedError
 from core.models.pair import Pair
 from core.models.runtime import integer, kernels
-from core.models.runtime.graph import read_paged
+from core.models.runtime.graph import join_products, read_paged
 from core.models.runtime.openvino_core import openvino_core
 from core.models.runtime.paged import PagedModel
 from core.models.runtime.selfcheck import SAMPLE, branches_hold, prefill_resumes_anywhere, widest_exact_pass
@@ -150,6 +150,8 @@ class Compiler:
         weights = self._integer_weights(source) if in_integers else None
         self.report(Progress(f"Loading {source.name}"))
         graph = read_paged(source.folder, paddable)
+        if copies:
+            join_products(graph)
         mappings = integer.rewrite(graph, weights, self._kernels.form) if weights else []
         model = PagedModel(graph, properties, context, POOL_CONTEXTS * (context + BLOCK), copies)
         widest = widest_exact_pass(model, self.sample)

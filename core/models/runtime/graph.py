@@ -1,7 +1,9 @@
 """Rewrites of a converted model's graph. The only user of OpenVINO's private transformations."""
 
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from openvino._offline_transformations import paged_attention_transformation
@@ -10,6 +12,7 @@ from core.models.base import UnsupportedError
 from core.models.runtime.openvino_core import openvino_core
 from core.models.store.source import MODEL_FILE
 
+STACKABLE = (ov.Type.i8, ov.Type.u8, ov.Type.f16, ov.Type.f32)  # NumPy has no 4-bit integers, and no bfloat16
 PAGED_INPUTS = {
     "input_ids",
     "position_ids",
@@ -38,6 +41,45 @@ def read_paged(folder: Path, paddable: bool = False) -> ov.Model:
     return graph
 
 
+def with_fixed_width(graph: ov.Model, width: int) -> ov.Model:
+    """A copy of a paged graph that takes exactly this many tokens, and gives the logits of each."""
+    fixed = graph.clone()
+    fixed.reshape({name: [width] for name in ("input_ids", "position_ids", "logit_rows")})
+    return fixed
+
+
+def join_products(graph: ov.Model) -> None:
+    """Make one product of those that share their activations, such as query, key and value.
+
+    In a small model, starting a product is a good part of its cost.
+    """
+    for group in products(graph):
+        by_row = all(node.get_attributes()["transpose_b"] for node in group)
+        if len(group) > 1 and by_row and (weights := _stacked([node.input_value(1).get_node() for node in group])):
+            replace_products(group, ops.matmul(group[0].input_value(0), weights, False, True).output(0))
+    graph.validate_nodes_and_infer_types()
+
+
+def products(graph: ov.Model) -> list[list[ov.Node]]:
+    """The graph's weight products, grouped by the activations that they share."""
+    groups: dict[ov.Output, list[ov.Node]] = defaultdict(list)
+    for node in graph.get_ordered_ops():
+        if node.get_type_name() == "MatMul":
+            weights = node.get_input_partial_shape(1)
+            if weights.is_static and len(weights) == 2:
+                groups[node.input_value(0)].append(node)
+    return list(groups.values())
+
+
+def replace_products(group: list[ov.Node], joint: ov.Output) -> None:
+    """`joint` holds the group's outputs side by side."""
+    widths = [node.get_output_partial_shape(0)[-1].get_length() for node in group]
+    parts = ops.variadic_split(joint, -1, widths).outputs() if len(group) > 1 else [joint]
+    for node, part in zip(group, parts, strict=True):
+        is_flatter = len(node.get_output_partial_shape(0)) < len(part.partial_shape)
+        node.output(0).replace(ops.squeeze(part, [1]).output(0) if is_flatter else part)
+
+
 def find_head(graph: ov.Model) -> ov.Node | None:
     """The output projection."""
     head = graph.get_results()[0].input_value(0).get_node()
@@ -57,6 +99,23 @@ def add_input(graph: ov.Model, name: str, shape: ov.PartialShape, kind: ov.Type)
 
 def index_input(graph: ov.Model, name: str) -> ov.Output:
     return add_input(graph, name, ov.PartialShape([-1]), ov.Type.i32)
+
+
+def _stacked(weights: list[ov.Node]) -> ov.Node | None:
+    """The nodes that decompress these weights, one on top of the other. None unless they are scaled alike, by row."""
+    first, kind = weights[0], weights[0].get_type_name()
+    if any((node.get_type_name(), node.get_element_type()) != (kind, first.get_element_type()) for node in weights):
+        return None
+    if kind == "Constant" and len(first.shape) == 2 and first.get_element_type() in STACKABLE:
+        return ops.constant(np.concatenate([node.get_data() for node in weights]))
+    if kind not in ("Convert", "Subtract", "Multiply"):
+        return None
+    inputs = [_stacked([node.input_value(port).get_node() for node in weights]) for port in range(len(first.inputs()))]
+    if None in inputs:
+        return None
+    if kind == "Convert":
+        return ops.convert(inputs[0], first.get_element_type())
+    return (ops.subtract if kind == "Subtract" else ops.multiply)(*inputs)
 
 
 def _gather_before_head(graph: ov.Model) -> None:

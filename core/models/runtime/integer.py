@@ -13,7 +13,6 @@ Language models' activations have outliers, which two steps flatten without chan
 
 import math
 import mmap
-from collections import defaultdict
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,6 +22,7 @@ import openvino.opset13 as ops
 from numpy.typing import NDArray
 
 from core.models.base import UnsupportedError
+from core.models.runtime.graph import products, replace_products
 
 Floats = NDArray[np.float32]
 Form = Literal["matmul", "convolution"]
@@ -38,17 +38,6 @@ class IntegerWeights(NamedTuple):
     scales: Floats  # for each output
     offsets: Floats  # for each output: undoes the shift that makes activations unsigned
     smoothing: Floats  # for each input
-
-
-def products(graph: ov.Model) -> list[list[ov.Node]]:
-    """The graph's weight products, grouped by the activations that they share."""
-    groups: dict[ov.Output, list[ov.Node]] = defaultdict(list)
-    for node in graph.get_ordered_ops():
-        if node.get_type_name() == "MatMul":
-            weights = node.get_input_partial_shape(1)
-            if weights.is_static and len(weights) == 2:
-                groups[node.input_value(0)].append(node)
-    return list(groups.values())
 
 
 def quantize(weights: Floats, activations: Floats) -> IntegerWeights:
@@ -116,12 +105,7 @@ def rewrite(graph: ov.Model, folder: Path, form: Form) -> list[mmap.mmap]:
         files = [folder / f"{index}-{name}.npy" for name in IntegerWeights._fields]
         arrays = [np.load(file, mmap_mode="c") for file in files]
         mappings.append(arrays[0].base)
-        joint = multiply(group[0].input_value(0), IntegerWeights(*arrays), form)
-        widths = [node.get_output_partial_shape(0)[-1].get_length() for node in group]
-        parts = ops.variadic_split(joint, 2, widths).outputs() if len(group) > 1 else [joint]
-        for node, part in zip(group, parts, strict=True):
-            flat = len(node.get_output_partial_shape(0)) == 2
-            node.output(0).replace(ops.squeeze(part, [1]).output(0) if flat else part)
+        replace_products(group, multiply(group[0].input_value(0), IntegerWeights(*arrays), form))
     graph.validate_nodes_and_infer_types()
     return mappings
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from core.models.base import Feed, Logits
 from core.models.runtime import integer
-from core.models.runtime.graph import read_paged
+from core.models.runtime.graph import products, read_paged
 from core.models.runtime.openvino_core import openvino_core
 from core.models.runtime.paged import PagedModel
 from core.models.runtime.selfcheck import SAMPLE, divergence
@@ -94,7 +94,7 @@ def prepare_integer(
         "INFERENCE_NUM_THREADS": threads,
     }
     graph = read_paged(model)
-    graph.add_outputs([group[0].input_value(0) for group in integer.products(graph)])
+    graph.add_outputs([group[0].input_value(0) for group in products(graph)])
     tapped = PagedModel(graph, properties, 256, 256)
     reference = _logits(tapped, held_out)
     _logits(tapped, calibration)

@@ -9,6 +9,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from core.models.base import BLOCK, Feed, LanguageModel, Logits, Sequence, UnsupportedError
+from core.models.runtime.graph import with_fixed_width
 from core.models.runtime.openvino_core import openvino_core
 from core.models.runtime.tails import TAIL_BLOCKS, TAILS, Layout, Pool, Row, Span, Tails
 
@@ -36,11 +37,12 @@ class PagedModel(LanguageModel):
     ) -> None:
         """Each of `steady_widths` gets a compiled copy of its own, and a narrower pass is filled up to the next.
 
-        A change of width makes OpenVINO infer every node's shape again, which takes nearly half as
-        long as a small model's whole pass. The copies share the cache, but not the weights.
+        A change of width makes OpenVINO infer every node's shape again, which takes nearly half as long as a small
+        model's whole pass, and even looking for one takes an eighth. The copies share the cache, but not the weights.
         """
         try:
-            compiled = [openvino_core().compile_model(graph, "CPU", properties) for _ in range(1 + len(steady_widths))]
+            graphs = [graph, *(with_fixed_width(graph, width) for width in steady_widths)]
+            compiled = [openvino_core().compile_model(each, "CPU", properties) for each in graphs]
         except RuntimeError as error:
             raise UnsupportedError("OpenVINO refused the tuned settings") from error
         self.request, *steady = [model.create_infer_request() for model in compiled]
@@ -166,7 +168,7 @@ class PagedModel(LanguageModel):
             repeated = [row for row, span in extra or [] for _ in span.tokens]
             inputs["real_rows"] = np.arange(len(tokens), dtype=np.int32)
             inputs["attention_rows"] = np.array([*range(len(tokens)), *repeated], np.int32)
-        request = self._steady.get(len(tokens), self.request)
+        request = self._steady.get(len(tokens), self.request) if len(wanted) == len(tokens) else self.request
         for name, value in inputs.items():
             request.set_tensor(name, ov.Tensor(value))
         request.infer(share_outputs=True)

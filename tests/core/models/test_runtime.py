@@ -10,9 +10,14 @@ import pytest
 from core import load_pair, race
 from core.models.base import Feed, UnsupportedError
 from core.models.runtime import graph, integer, kernels
+from core.models.runtime.compiler import runtime_properties
 from core.models.runtime.openvino_core import openvino_core
+from core.models.runtime.paged import PagedModel
 from core.models.runtime.selfcheck import SAMPLE, divergence, widest_exact_pass
+from core.models.spec import PairSpec
+from core.models.store.prepare import prepare_pair
 from core.models.uncached import read_afresh
+from core.progress import silent
 from tests.models import FULL_PRECISION, GPT2, NEOX, SMALL, SMOL
 from tests.toy import ToyModel, random_logits
 
@@ -67,6 +72,25 @@ def test_logits_are_bit_identical_however_tokens_are_grouped(small_pair, monkeyp
     singly = in_passes_of(1)
     for kept in (2, 3, 12):
         np.testing.assert_array_equal(in_passes_of(kept), singly)
+
+
+@pytest.mark.parametrize(("precision", "spared"), [("int8", 9), ("fp16", 9), ("int4", 0)])
+def test_joined_products_and_fixed_widths_leave_a_drafts_logits_alone(tiny, precision, spared):
+    folder = prepare_pair(PairSpec(target=tiny["target"], draft=None, precision=precision), silent).target.folder
+    as_converted, joined = graph.read_paged(folder), graph.read_paged(folder)
+    graph.join_products(joined)
+    before, after = (sum(map(len, graph.products(each))) for each in (as_converted, joined))
+    assert before - after == spared  # three in each layer: key, value and up
+
+    def logits(model):
+        with closing(model.open(32, exact=False)) as sequence:
+            feeds = [Feed(sequence, [40, 41, 42, 43], is_prompt=True)]  # as wide as a copy, but with one row wanted
+            feeds += [Feed(sequence, list(range(50, 50 + width)), width) for width in (1, 3, 4, 5)]
+            return np.concatenate([model.forward([feed])[0] for feed in feeds])
+
+    properties = runtime_properties("fp32", None)
+    expected = logits(PagedModel(as_converted, properties, 32, 32))
+    np.testing.assert_allclose(logits(PagedModel(joined, properties, 32, 32, (1, 4))), expected, atol=1e-3)
 
 
 def test_the_pool_gets_its_blocks_back(tiny_pair):
