@@ -11,6 +11,7 @@ import { interest, KEEP, Tree } from "./tree.js";
 
 const LANES = ["autoregressive", "speculative"];
 const TICK_MS = 66;
+const LIVE_TICK_MS = 200; // each frame takes CPU from the lanes; at half speed this is a tenth of a second of theirs
 const TREE_MS = 700; // long enough to take a tree in
 const LIVE_RATE = "0.5";
 const LIVE_NOTE = "Playing at half speed: the lanes take turns at the CPU.";
@@ -167,7 +168,7 @@ export class Player {
     this.find(".dr-pause").disabled = false;
     this.find(".dr-replay").disabled = live;
     clearInterval(this.timer);
-    this.timer = setInterval(() => this.tick(), TICK_MS);
+    this.timer = setInterval(() => this.tick(), live ? LIVE_TICK_MS : TICK_MS);
   }
 
   /** How far the display clock may go: never past what both lanes have reached. */

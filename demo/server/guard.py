@@ -9,12 +9,13 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from core import UserError
 from demo.engine.engine import BusyError
 from demo.server.bodies import checked_json, read_at_most, replaying
 from demo.server.files import too_large
+from demo.server.front_page import mending_front_page
 from demo.server.refusals import refusal
 from demo.server.routes import Routes
 from demo.server.slots import GradioQueue, Slots
@@ -32,8 +33,6 @@ UPLOADS = ("/draftrace/open", "/draftrace/export", "/draftrace/lab", "/gradio_ap
 
 UPLOADS_AT_ONCE = 4
 FORM_BYTES = 2000  # what a form wraps around its file
-CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"  # nothing from another host
-OTHER_HOSTS = re.compile(rb'<link[^>]+href="https://[^>]+>|<script[^>]+src="https://[^>]+>\s*</script>')
 
 
 class Guard:
@@ -52,7 +51,7 @@ class Guard:
             return
         request = Request(_without_prefix(scope), receive)
         if request.scope["path"] == "/":
-            send = _keeping_local(send)
+            send = mending_front_page(send)
         if answer := self._turn_away(request):
             await answer(scope, receive, send)
             return
@@ -136,19 +135,3 @@ def _without_prefix(scope: Scope) -> Scope:
     path, prefix = scope["path"], scope.get("root_path", "").rstrip("/")
     rest = path.removeprefix(prefix)
     return {**scope, "path": rest if _is_known(rest) else path}
-
-
-def _keeping_local(send: Send) -> Send:
-    """Gradio's page names a font host and a CDN. Take them out, and have the browser refuse any other."""
-
-    async def rewrite(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            headers = MutableHeaders(scope=message)
-            headers["content-security-policy"] = CONTENT_POLICY
-            headers["x-draftrace"] = "1"  # by which the check of the public link knows this page
-            del headers["content-length"]
-        elif message["type"] == "http.response.body":
-            message["body"] = OTHER_HOSTS.sub(b"", message.get("body", b""))
-        await send(message)
-
-    return rewrite

@@ -10,6 +10,11 @@ from tests.demo.page.helpers import ONE_SCREEN, PHONE, click, finish, out_of_vie
 from tests.serving import ROOT, wait_until
 
 AXE = ROOT / ".ci/node_modules/axe-core/axe.min.js"
+COUNT_FRAMES = """
+    const ask = requestAnimationFrame;
+    window.framesAskedFor = 0;
+    window.requestAnimationFrame = (callback) => (window.framesAskedFor++, ask(callback));
+"""
 
 
 def serious_violations(page):
@@ -44,6 +49,18 @@ def test_a_laptop_shows_the_whole_race_without_scrolling(page, server):
             assert page.evaluate("scrollY") == 0 and not out_of_view(page, *ONE_SCREEN)
             assert page.locator(".dr-text").first.bounding_box()["height"] > 80
     assert min(points(page, "progress") + points(page, "rounds")) > 2
+
+
+def test_a_page_at_rest_asks_for_no_frames(page, server):
+    page.add_init_script(COUNT_FRAMES)
+    open_app(page, server.url)
+
+    def is_at_rest():
+        before = page.evaluate("window.framesAskedFor")
+        page.wait_for_timeout(300)
+        return page.evaluate("window.framesAskedFor") == before > 0
+
+    wait_until(is_at_rest, 20)
 
 
 def test_a_phone_shows_both_lanes_in_mid_race(pages, server):
