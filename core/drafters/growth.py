@@ -24,8 +24,7 @@ from core.drafters.chances import Chances
 from core.drafters.draft_model import LONGEST_CATCH_UP, DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
-from core.models.base import MAX_K
-from core.models.costs import DRAFT_WIDTH, Costs
+from core.models.costs import Costs
 
 PACE_MEMORY = 0.9  # each round: the pace is that of about the last ten
 USUAL_ANSWER = 70  # tokens: the mean of the recorded answers, roughly
@@ -46,18 +45,24 @@ class GrowingTree:
         # A fading tally, whose ratio is the pace. It starts as four rounds at 1.5 times plain decoding's.
         self._tokens, self._time = 6.0, 4.0 * costs.verify(1, answer.prompt_length)
 
+    def reprice(self, costs: Costs) -> None:
+        """For the next round, when a batch has grown or shrunk."""
+        self._time *= costs.verify(1, self._start) / self._costs.verify(1, self._start)
+        self._costs = costs
+
     def propose(self, limit: int) -> Work[list[Node]]:
+        costs = self._costs
         root, self._children, self._start = Node(self._answer.text[-1]), {}, len(self._answer.text)
         model = self._model if self._model and limit and (yield from self._wake(self._model, limit)) else None
         pace = self._tokens / self._time
-        prices = [pace * self._costs.verify(width, self._start) for width in range(1, MAX_K + 2)]
+        prices = [pace * costs.verify(width, self._start) for width in range(1, costs.widest + 1)]
 
         reaches = self._likeliest(root, limit)
         while model:
             nodes, gain = self._worth_reading(model, reaches, limit, _row_price(reaches, prices))
-            if gain <= pace * self._costs.draft_pass(self._start):
+            if gain <= pace * costs.draft_pass(self._start):
                 break
-            self._time += self._costs.draft_pass(self._start)
+            self._time += costs.draft_pass(self._start)
             for node, logits in zip(nodes, (yield from model.read(nodes)), strict=True):
                 self._children[node] = self._chances.with_draft(node, self._children_of(node), logits)
             reaches = self._likeliest(root, limit)
@@ -78,7 +83,7 @@ class GrowingTree:
         reaches: dict[Node, float] = {}
         order = count()  # settles ties
         frontier = [(-1.0, next(order), root)]
-        while frontier and len(reaches) <= MAX_K:
+        while frontier and len(reaches) < self._costs.widest:
             negated, _, node = heapq.heappop(frontier)
             reaches[node] = -negated
             if reaches[node] > LEAST_REACH and self._may_go_on(node, limit):
@@ -87,7 +92,7 @@ class GrowingTree:
         return reaches
 
     def _may_go_on(self, node: Node, limit: int) -> bool:
-        return len(node.path) < limit and node.token not in self._answer.stop_tokens
+        return len(node.path) < min(limit, self._costs.widest - 1) and node.token not in self._answer.stop_tokens
 
     def _children_of(self, node: Node) -> list[Node]:
         if node not in self._children:
@@ -98,8 +103,9 @@ class GrowingTree:
         self, model: DraftModel, reaches: dict[Node, float], limit: int, row_price: float
     ) -> tuple[list[Node], float]:
         """The nodes for the draft's next pass, and the tokens that reading them is expected to add."""
-        nodes, gain = list[Node](), 0.0
-        room = DRAFT_WIDTH if model.has_read(next(iter(reaches))) else max(1, DRAFT_WIDTH + 1 - model.unread)
+        nodes, gain, room = list[Node](), 0.0, self._costs.draft_width
+        if not model.has_read(next(iter(reaches))):
+            room = max(1, room + 1 - model.unread)
         for node, reach in reaches.items():
             if (
                 len(nodes) == room

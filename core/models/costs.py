@@ -16,7 +16,6 @@ DRAFT_WIDTH = 4  # nodes that the draft reads in a pass: this many cost it littl
 DRAFT_WIDTHS = (1, 2, DRAFT_WIDTH, 8)  # its usual passes; the widest catches up after a run of lookup's guesses
 SHORT, LONG = 64, 1024  # tokens of context
 REPEATS = 5
-CROWD = 4  # requests in a batch; from here on, `lab batch` found that guessing as if costs were shared loses
 NOISY = 0.12  # plain passes that stray this far from their median, on average, were timed on a busy machine
 
 Cost = Annotated[float, Field(ge=0, lt=1e6)]
@@ -38,6 +37,16 @@ class Costs(BaseModel):
     draft_attention: Cost = 0.0  # more, for each token of context
     draft_prefill: Cost = 0.02  # for each token
     noise: Cost = 0.0  # how far the plain passes strayed while these were measured
+    requests: int = Field(default=1, exclude=True)  # that share each pass; see `shared_by`
+
+    @property
+    def widest(self) -> int:
+        """A request's most rows. A shared pass stays within the widths that were measured, since more are dear."""
+        return max(1, len(self.by_width) // self.requests)
+
+    @property
+    def draft_width(self) -> int:
+        return min(DRAFT_WIDTH, max(1, DRAFT_WIDTHS[-1] // self.requests))
 
     def verify(self, width: int, context: int) -> float:
         return self.by_width[width - 1] + self.attention * width * max(0, context - SHORT)
@@ -49,26 +58,19 @@ class Costs(BaseModel):
         """What the best chain would spare of each token's time, if each guess were right with this chance."""
         chains = (
             (k * self.draft_pass(context) + self.verify(k + 1, context)) / sum(alpha**kept for kept in range(k + 1))
-            for k in range(MAX_K // 2)
+            for k in range(min(MAX_K // 2, self.widest))
         )
         return self.verify(1, context) - min(chains)
 
     def shared_by(self, requests: int) -> "Costs":
-        """One request's share, when this many like it fill each pass. Spare width is soon used up."""
-        if requests == 1:
-            return self
-        slope = (self.by_width[-1] - self.by_width[7]) / (len(self.by_width) - 8)
-        wide = [*self.by_width, *(self.by_width[-1] + slope * extra for extra in range(1, WIDTHS[-1] * requests))]
-        if requests < CROWD:
-            # The shared pass changes its width in nearly every round, and about half the requests share a draft pass.
-            guessing, draft = self.change / requests, 2 * self.draft / requests + DRAFT_WIDTH * self.draft_prefill
-        else:
-            # Few guess, so one that does holds up all the others: to change the width and back, and for its draft.
-            guessing, draft = 2 * self.change, 2 * self.draft + self.change
-        by_width = tuple(
-            wide[width * requests - 1] / requests + guessing * (width > 1) for width in range(1, MAX_K + 2)
-        )
-        return self.model_copy(update={"by_width": by_width, "draft": draft, "change": 0.0})
+        """One request's share, when this many like it fill each pass. A change of width it pays for alone."""
+        rows = [min(width * requests, len(self.by_width)) for width in range(1, len(self.by_width) + 1)]
+        # The first of a round's draft passes also reads the tokens that were kept: two or so for each request.
+        draft = self.draft + 2 * self.draft_prefill * (requests - 1)
+        if 2 * requests > DRAFT_WIDTHS[-1]:
+            draft += self.draft / 2  # for a change of width
+        by_width = tuple(self.by_width[count - 1] / requests for count in rows)
+        return self.model_copy(update={"by_width": by_width, "draft": draft / requests, "requests": requests})
 
 
 def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:

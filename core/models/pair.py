@@ -35,6 +35,7 @@ class Pair:
     costs: Costs = field(default_factory=Costs)
     spec: PairSpec = field(default_factory=PairSpec)
     draft_tokenizer: Tokenizer | None = None  # only where it isn't the target's
+    draft_is_useless: bool = False  # by the check at load
     other_weights: dict[str, "Pair"] = field(default_factory=dict)  # by precision, once a duel has loaded them
 
     def encode(self, prompt: PromptLike, raw: bool = False, think: bool = False) -> list[int]:

@@ -58,16 +58,19 @@ class Batcher:
         """Admit what fits, let every request draft, and run one shared pass of the target."""
         outcomes: list[tuple[Request, Outcome]] = []
         while self._waiting and len(self._decoders) < self._max_requests and self._fits(self._waiting[0]):
-            sharing = self._pair.costs.shared_by(min(len(self), self._max_requests))
             request = self._waiting.popleft()
             answer = Answer(self._pair, request.prompt, request.settings, request.messages)
-            decoder = Decoder(self._pair, answer, request.settings.drafter if request.speculative else None, sharing)
+            decoder = Decoder(self._pair, answer, request.settings.drafter if request.speculative else None)
             if self._share_prompts and self._decoders:
                 self._copy_shared_start(request.prompt, decoder.cache)
             self._decoders[request] = decoder
             self._resume(request, None, outcomes)
         while self._serve(self._pair.draft, outcomes):
             pass
+        # Each decoder begins its next round as soon as it has this pass's logits.
+        share = self._pair.costs.shared_by(max(1, len(self._decoders)))
+        for decoder in self._decoders.values():
+            decoder.reprice(share)
         self._serve(self._pair.target, outcomes)
         return outcomes
 

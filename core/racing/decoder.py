@@ -17,9 +17,7 @@ from core.models.pair import Pair
 
 
 class Decoder:
-    def __init__(
-        self, pair: Pair, answer: Answer, drafter: str | None, costs: Costs | None = None, owner: str | None = None
-    ) -> None:
+    def __init__(self, pair: Pair, answer: Answer, drafter: str | None, owner: str | None = None) -> None:
         """With no `drafter` it decodes plainly. With an `owner`, it reuses that owner's earlier turns."""
         self.answer, self._pair, self._owner = answer, pair, owner
         self.reused = 0  # tokens of the target's KV cache
@@ -33,7 +31,12 @@ class Decoder:
             self._drafters = [stack.enter_context(closing(kind(pair, answer))) for kind in kinds]
             stack.pop_all()
         self.draft = next((each for each in self._drafters if isinstance(each, DraftModel)), None)
-        self.work = self._decode(self._policy(costs or pair.costs) if drafter else None)
+        self._guessing = self._policy() if drafter else None
+        self.work = self._decode(self._guessing)
+
+    def reprice(self, costs: Costs) -> None:
+        if isinstance(self._guessing, GrowingTree) and self.answer.settings.same_text:
+            self._guessing.reprice(costs)
 
     def step(self) -> Outcome:
         """Serve the decoder's feeds one by one, until its next step has ended."""
@@ -75,11 +78,12 @@ class Decoder:
         else:
             yield from decode_plainly(self.answer, self.cache)
 
-    def _policy(self, measured: Costs) -> Policy:
+    def _policy(self) -> Policy:
         settings, others = self.answer.settings, [each for each in self._drafters if each is not self.draft]
         if settings.k != "auto":
             return FixedChain(self.answer, self.draft, others, settings.k)
         models: list[LanguageModel] = [self._pair.target, *([self.draft.cache.model] if self.draft else [])]
         branches = settings.shape != "chain" and settings.same_text and all(model.can_branch for model in models)
         # Under rejection sampling, timings would keep a seed from repeating.
-        return GrowingTree(self.answer, self.draft, others, measured if settings.same_text else Costs(), branches)
+        costs = self._pair.costs if settings.same_text else Costs()
+        return GrowingTree(self.answer, None if self._pair.draft_is_useless else self.draft, others, costs, branches)

@@ -15,7 +15,13 @@ from core.models.runtime import integer, kernels
 from core.models.runtime.graph import join_products, read_paged
 from core.models.runtime.openvino_core import openvino_core
 from core.models.runtime.paged import PagedModel
-from core.models.runtime.selfcheck import SAMPLE, branches_hold, prefill_resumes_anywhere, widest_exact_pass
+from core.models.runtime.selfcheck import (
+    SAMPLE,
+    branches_hold,
+    draft_is_useless,
+    prefill_resumes_anywhere,
+    widest_exact_pass,
+)
 from core.models.runtime.stateful import StatefulModel
 from core.models.setup import ModelInfo, Setup
 from core.models.spec import PairSpec
@@ -54,6 +60,12 @@ class Compiler:
         draft, draft_info, _ = self._compile(prepared.draft, is_target=False) if prepared.draft else (None, None, False)
         if not exact:
             self.notes.append("Logits depend slightly on a pass's width here, so the texts can part at a near tie.")
+        is_useless = bool(draft and not prepared.draft_tokenizer and draft_is_useless(target, draft, self.sample))
+        if is_useless:
+            self.notes.append(
+                "On a sample text the draft's guesses were nothing like the target's tokens, so only a fixed --k "
+                "uses it. Try --draft auto."
+            )
 
         def measure() -> costs.Costs | Noisy[costs.Costs]:
             self.report(Progress("Measuring what passes cost on this machine"))
@@ -82,7 +94,15 @@ class Compiler:
         named = prepared.tokenizer.pretrained.eos_token_id
         stop_tokens = prepared.target.stop_tokens | ({named} - {None})
         return Pair(
-            target, draft, prepared.tokenizer, stop_tokens, setup, measured, self.spec, prepared.draft_tokenizer
+            target,
+            draft,
+            prepared.tokenizer,
+            stop_tokens,
+            setup,
+            measured,
+            self.spec,
+            prepared.draft_tokenizer,
+            is_useless,
         )
 
     def _compile(self, source: Source, is_target: bool) -> tuple[LanguageModel, ModelInfo, bool]:
@@ -233,9 +253,7 @@ def runtime_properties(precision: str, threads: int | None, pin_precision: bool 
 
 def _threads_in_use(model: LanguageModel) -> int | None:
     """On a hybrid CPU, OpenVINO may have chosen fewer than there are cores."""
-    if not isinstance(model, PagedModel):
-        return None
-    return int(model.request.get_compiled_model().get_property("INFERENCE_NUM_THREADS"))
+    return model.threads if isinstance(model, PagedModel) else None
 
 
 def _processor(device: str) -> str:

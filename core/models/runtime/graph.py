@@ -129,9 +129,10 @@ def _pad_attention(graph: ov.Model) -> None:
     """Let attention, and only attention, see extra rows.
 
     The CPU plugin has two attention kernels that round differently. It takes one when a pass has
-    fewer sequences than threads, and the other when it has more or holds a multi-token sequence.
-    A dummy two-token sequence pins the second kernel at any width and thread count. Added here
-    instead of at the model's input, its rows skip the matrix products, where the time goes.
+    fewer sequences than threads, and the other when it has enough or holds a multi-token sequence.
+    So a dummy sequence pins the second kernel: of one token where that makes enough, and otherwise
+    of two, which costs a pass 2% more. Added here instead of at the model's input, its rows skip the
+    matrix products, where the time goes.
     """
     padded, real = index_input(graph, "attention_rows"), index_input(graph, "real_rows")
     for node in graph.get_ordered_ops():

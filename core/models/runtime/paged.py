@@ -14,7 +14,8 @@ from core.models.runtime.openvino_core import openvino_core
 from core.models.runtime.tails import TAIL_BLOCKS, TAILS, Layout, Pool, Row, Span, Tails
 
 # Dummies, which write to blocks that are never handed out.
-PADDING = Span([0, 0], 0, [0])
+PADDING = Span([0], 0, [0])
+LONG_PADDING = Span([0, 0], 0, [0])
 SPARE_ROW = Span([0], 0, [1])
 SPARE_BLOCKS = 2
 RESERVED_BLOCKS = SPARE_BLOCKS + TAILS * TAIL_BLOCKS
@@ -47,6 +48,7 @@ class PagedModel(LanguageModel):
             raise UnsupportedError("OpenVINO refused the tuned settings") from error
         self.request, *steady = [model.create_infer_request() for model in compiled]
         self._steady = dict(zip(steady_widths, steady, strict=True))
+        self.threads = int(compiled[0].get_property("INFERENCE_NUM_THREADS"))
         self._paddable = any(port.any_name == "attention_rows" for port in graph.inputs)
         self._free = list(range(RESERVED_BLOCKS, RESERVED_BLOCKS + blocks_for(pool_tokens)))
         self._blocks: dict[Sequence, list[int]] = {}
@@ -123,7 +125,7 @@ class PagedModel(LanguageModel):
         exact = self._paddable and any(feed.sequence.exact for feed in feeds)
         widest = self.exact_width if exact and self.exact_width else math.inf
         share = math.ceil(len(waiting) / max(1, math.ceil(len(waiting) / widest)))  # of the rows, for each pass
-        hinted = feeds[0].width if len(feeds) == 1 and feeds[0].width <= widest else 0
+        hinted = sum(max(feed.width, len(feed.tokens)) for feed in feeds)
         parts = []
         while waiting:
             layout = Layout()
@@ -132,7 +134,8 @@ class PagedModel(LanguageModel):
                 if not self._tails.add(layout, row, token, self._blocks[row.sequence]):
                     break
                 waiting.popleft()
-            parts.append(self._infer_layout(layout, hinted, exact))
+            is_whole = not (parts or waiting) and hinted <= widest
+            parts.append(self._infer_layout(layout, hinted if is_whole else 0, exact))
         logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if len(wanted) < len(logits):
             logits = logits[wanted]
@@ -142,7 +145,9 @@ class PagedModel(LanguageModel):
         rows = len(layout.spans)
         width = max(rows, hinted_width, 2 * (exact and self.exact_needs_two_rows))
         width = min((steady for steady in self._steady if steady >= width), default=width)
-        extra = layout.repeats + [(0, PADDING)] * exact
+        extra = list(layout.repeats)
+        if exact and (lacking := self.threads - width - len(extra)) > 0:  # see `graph._pad_attention`
+            extra.append((0, PADDING if lacking == 1 else LONG_PADDING))
         logits = self._infer(layout.spans + [SPARE_ROW] * (width - rows), list(range(width)), extra, rows)
         self._tails.save(layout)
         return logits

@@ -9,6 +9,7 @@ import pytest
 from core import Race, Settings, race
 from core.models.costs import Costs
 from core.racing import metrics
+from core.racing.batching import Batcher
 from tests.toy import (
     EOS,
     OTHER_EOS,
@@ -177,13 +178,22 @@ def test_a_useless_draft_is_given_up_on(costs):
     assert len(pair.draft.passes) < 10
 
 
-@pytest.mark.parametrize(("requests", "least_gain"), [(1, 1.15), (8, 0.97), (16, 0.97)])
+@pytest.mark.parametrize(("requests", "least_gain"), [(1, 1.15), (2, 1.1), (4, 0.97), (8, 0.97), (16, 0.97)])
 def test_guessing_backs_off_as_a_batch_uses_up_the_spare_width(requests, least_gain):
-    costs = Costs(by_width=tuple(max(1 + 0.1 * extra, 0.2 * (extra + 1)) for extra in range(17))).shared_by(requests)
-    pair = replace(wordy_pair(), costs=costs)
-    _, outcomes = decode(pair, list(b"A prompt that the draft would have to read."), max_new_tokens=48)
-    spent = sum(costs.verify(len(each.guesses) + 1, 0) for each in outcomes) + costs.draft * len(pair.draft.passes)
-    assert 48 * costs.verify(1, 0) / spent > least_gain
+    costs = Costs(by_width=tuple(1 + 0.07 * extra for extra in range(17)), change=0.15, draft=0.15, draft_prefill=0.01)
+
+    def spent(speculative):
+        pair = replace(wordy_pair(), costs=costs)
+        batcher = Batcher(pair)
+        for number in range(requests):
+            batcher.submit(f"Prompt {number}, which the draft has to read.", Settings(max_new_tokens=64), speculative)
+        while len(batcher):
+            batcher.step()
+        widths = [sum(rows) for rows in pair.target.passes[1:]]
+        drafting = sum(costs.draft + costs.draft_prefill * (sum(rows) - 1) for rows in pair.draft.passes)
+        return sum(costs.verify(width, 0) for width in widths) + drafting
+
+    assert spent(False) / spent(True) > least_gain
 
 
 def test_a_draft_that_was_given_up_on_gets_another_try():

@@ -42,7 +42,7 @@ class RandomTrees:
 
 
 def guess_random_trees(monkeypatch, right_texts):
-    def policy(decoder, _):
+    def policy(decoder):
         answer = decoder.answer
         return RandomTrees(answer, right_texts[tuple(answer.text)], answer.settings.seed)
 

@@ -1,6 +1,7 @@
 """Real models on OpenVINO."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -13,13 +14,13 @@ from core.models.runtime import graph, integer, kernels
 from core.models.runtime.compiler import runtime_properties
 from core.models.runtime.openvino_core import openvino_core
 from core.models.runtime.paged import PagedModel
-from core.models.runtime.selfcheck import SAMPLE, divergence, widest_exact_pass
+from core.models.runtime.selfcheck import SAMPLE, divergence, draft_is_useless, widest_exact_pass
 from core.models.spec import PairSpec
 from core.models.store.prepare import prepare_pair
 from core.models.uncached import read_afresh
 from core.progress import silent
 from tests.models import FULL_PRECISION, GPT2, NEOX, SMALL, SMOL
-from tests.toy import ToyModel, random_logits
+from tests.toy import ToyModel, random_logits, wordy_pair
 
 PROMPT = "Explain in a few sentences why the sky is blue."
 
@@ -172,6 +173,16 @@ def test_the_check_at_load_finds_rounding_and_wrong_logits():
     assert widest_exact_pass(LastRowRounding(logits), sample) == 8
     with pytest.raises(UnsupportedError, match="wrong"):
         widest_exact_pass(Forgetful(logits), sample)
+
+
+def test_a_draft_that_the_check_at_load_finds_useless_reads_no_prompt(small_pair):
+    target, sample = random_logits(1, 5000), list(range(60))
+    assert draft_is_useless(ToyModel(target, 5000), ToyModel(random_logits(2, 5000), 5000), sample)
+    assert not draft_is_useless(ToyModel(target, 5000), ToyModel(target, 5000), sample)
+    assert not small_pair.draft_is_useless
+    pair = replace(wordy_pair(), draft_is_useless=True)
+    assert race(pair, "x", max_new_tokens=20).identical and not pair.draft.passes
+    assert race(pair, "x", max_new_tokens=20, k=2).identical and pair.draft.passes
 
 
 def test_all_models_share_one_core_so_that_ctrl_c_finds_its_signal_stack(tiny, tiny_pair, monkeypatch):
