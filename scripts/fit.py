@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from core.decoding.sampling import softmax
+from core.drafters.chances import nudges
 from core.drafters.drafter import Suggestion
 from core.drafters.fitted import FITTED
 from core.drafters.lookup import Lookup
@@ -60,10 +61,10 @@ def draft_likelihood(answers: list[Recorded], suggestions: list[list[list[Sugges
     """Of the target's token, as the guess that follows the text's last token."""
     chances = []
     for recorded, suggested in zip(answers, suggestions, strict=True):
+        tokens = np.arange(recorded.draft.shape[1])
         for place in range(1, len(recorded.answer)):
-            scores = recorded.draft[place] + FITTED.foresight * recorded.target[place - 1]
-            for each in suggested[place]:
-                scores[each.token] += FITTED.agreement_bonus * each.chance
+            others = {each.token: each.chance for each in suggested[place]}
+            scores = recorded.draft[place] + nudges(tokens, recorded.target[place - 1], 0, others)
             chances.append(softmax(scores, FITTED.draft_temperature)[recorded.answer[place]])
     return float(np.log(np.maximum(chances, 1e-4)).mean())
 

@@ -140,9 +140,6 @@ class Chances:
     def _ranked(self, parent: Node, free: list[Node], logits: Logits, tokens: NDArray[np.intp]) -> list[Node]:
         """The likeliest of the draft's shortlisted tokens.
 
-        A model ranks a word high shortly before it writes it. So once the draft has been wrong, the target's
-        last logits, which cost nothing, tip its close calls, and less so at each step down the tree.
-
         Under the coupled rule the target takes the token with the highest logit + temperature × noise,
         and the noise is known in advance. So the draft's logits get the same noise, and what is left in
         doubt is only how far they are from the target's, just as in greedy decoding.
@@ -150,18 +147,30 @@ class Chances:
         assert self._model
         settings, text = self._answer.settings, self._answer.text + [guess.token for guess in parent.path]
         penalized = penalize(logits, text, settings.repetition_penalty)
-        scores = penalized[tokens]
-        if self._has_erred and self._answer.last_logits is not None:
-            scores += FITTED.foresight / (1 + len(parent.path)) * self._answer.last_logits[tokens]
+        last_logits = self._answer.last_logits if self._has_erred else None  # a flawless draft needs no help
+        suggested = {guess.token: _chance(guess) for guess in free}
+        scores = penalized[tokens] + nudges(tokens, last_logits, len(parent.path), suggested)
         if settings.temperature:
             allowed = filtered(penalized[tokens], settings).tokens
             tokens, scores = tokens[allowed], scores[allowed]
             scores += settings.temperature * gumbel_noise(settings.seed, len(text), tokens)
-        for guess in free:
-            scores[tokens == guess.token] += FITTED.agreement_bonus * _chance(guess)
         chances = softmax(scores, FITTED.draft_temperature)
         likeliest = np.argsort(-chances)[:FAN]
         return [Node(int(tokens[at]), parent, self._model.name, float(chances[at])) for at in likeliest]
+
+
+def nudges(tokens: NDArray[np.intp], last_logits: Logits | None, depth: int, suggested: dict[int, float]) -> Logits:
+    """What two free hints add to the draft's logits for these tokens.
+
+    One is the other drafters' chances. The other is the target's last logits, since a model ranks a word high
+    shortly before it writes it. That counts less at each step down the tree.
+    """
+    added = np.zeros(len(tokens), np.float32)
+    if last_logits is not None:
+        added += FITTED.foresight / (1 + depth) * last_logits[tokens]
+    for token, chance in suggested.items():
+        added[tokens == token] += FITTED.agreement_bonus * chance
+    return added
 
 
 def shortlist(logits: Logits) -> NDArray[np.intp]:

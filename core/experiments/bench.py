@@ -192,6 +192,8 @@ def _lane_figures(lanes: list[Lane]) -> dict[str, float | None]:
 def _against_peer(done: list[Trial], name: str) -> dict[str, Any]:
     """The peer's best single configuration over all these prompts, not its best for each."""
     rates = {each: metrics.rate(trial.peers[name][each] for trial in done) for each in sorted(done[0].peers[name])}
+    # A peer reports no token of an answer that ends at once.
+    firsts = {each: [clock for trial in done for clock in trial.peers[name][each][:1]] for each in rates}
     plain = max((rate or 0 for each, rate in rates.items() if each.startswith("plain")), default=0)
     best = max((each for each in rates if not each.startswith("plain")), key=lambda each: rates[each] or 0)
     return {
@@ -202,4 +204,19 @@ def _against_peer(done: list[Trial], name: str) -> dict[str, Any]:
         "best_speculative": best,
         "own_gain": metrics.ratio(rates[best], plain),
         "tokens_per_second": rates,
+        "first_token_seconds": {each: metrics.ratio(sum(waits), len(waits)) for each, waits in firsts.items()},
+        "with_prompt_ratio": min(filter(None, (_with_prompt(done, name, each) for each in rates)), default=None),
     }
+
+
+def _with_prompt(done: list[Trial], peer: str, configuration: str) -> float | None:
+    """The peer's clock over the challenger's, at the shorter answer's last token.
+
+    A peer's draft may read the prompt before the first token, where no decode rate sees it. Ours reads it after.
+    """
+    ours, theirs = 0.0, 0.0
+    for trial in done:
+        if trial.peers[peer][configuration] and not trial.challenger.reused:  # a peer reads every turn afresh
+            *_, last = zip(metrics.token_clocks(trial.challenger), trial.peers[peer][configuration], strict=False)
+            ours, theirs = ours + last[0], theirs + last[1]
+    return metrics.ratio(theirs, ours)

@@ -139,12 +139,13 @@ def print_bench(summary: dict[str, Any]) -> None:
     terminal.print_table(header, timings)
     for name, peer in summary["overall"].get("peers", {}).items():
         terminal.say("")
-        terminal.print_table(
-            [name, "tokens/s"], [[how, number(rate)] for how, rate in peer["tokens_per_second"].items()]
-        )
+        waits, rates = peer["first_token_seconds"], peer["tokens_per_second"]
+        rows = [[how, number(rate), number(waits[how], 2)] for how, rate in rates.items()]
+        terminal.print_table([name, "tokens/s", "first token, s"], rows)
         terminal.say(
             f"Its best speculation is {peer['best_speculative']}, at {times(peer['own_gain'])} its plain decoder. Ours "
             f"over its best: plain {times(peer['plain_ratio'])}, "
-            f"{summary['challenger']} {times(peer['speculative_ratio'])}."
+            f"{summary['challenger']} {times(peer['speculative_ratio'])}, and "
+            f"{times(peer['with_prompt_ratio'])} with the prompts' reading."
         )
     terminal.say(f"\n{summary['conclusion']}", "bold")

@@ -58,6 +58,16 @@ def test_a_peer_is_judged_by_its_best_single_configuration_against_the_lanes_tha
     assert (overall["prompts"], overall["decode_speedup"]) == (2, pytest.approx(3))
 
 
+def test_a_peer_that_drafts_before_its_first_token_is_also_compared_with_the_prompt():
+    ours = trial(1.2)
+    clocks = metrics.token_clocks(ours.challenger)
+    late = [clock + 1.2 for clock in clocks]
+    configurations = {"plain": [3 * clock for clock in clocks], "draft": late, "short": late[:1], "mute": []}
+    peer = bench.summarize([replace(ours, peers={"genai": configurations})])["overall"]["peers"]["genai"]
+    assert (peer["speculative_ratio"], peer["with_prompt_ratio"]) == pytest.approx((1, 2))
+    assert peer["first_token_seconds"] == pytest.approx({"plain": 0.6, "draft": 1.4, "short": 1.4, "mute": None})
+
+
 def test_the_baseline_is_unpadded_and_fed_the_same_tokens(monkeypatch):
     pair, opened = wordy_pair(), []
     dictated = baseline(pair, Settings(max_new_tokens=3))._replace(dictation=[*b"XYZ"])

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
@@ -43,6 +44,7 @@ class PeerProcess:
         self._process.join()
 
     def run(self, configuration: str, prompt: list[int], max_new_tokens: int) -> list[float]:
+        """Each token's time since the prompt was given."""
         clocks: list[float] = self._ask((configuration, prompt, max_new_tokens))
         return clocks
 
@@ -69,7 +71,8 @@ def _serve(name: str, terms: Terms, line: Connection) -> None:
             peer = load_peer(name, terms, line.send)
             line.send((peer.configurations, terms.notes))
             while True:
-                line.send(peer.run(*line.recv()))
+                request, began = line.recv(), time.perf_counter()
+                line.send([clock - began for clock in peer.run(*request)])
         except UserError as error:
             line.send(error)
         except (RuntimeError, ValueError) as error:  # how both engines refuse a model
