@@ -3,6 +3,8 @@
 import time
 from abc import ABC, abstractmethod
 
+from core.racing.clock import collector_paused
+
 
 class Crowd(ABC):
     """Requests that arrive together, on a clock that runs only while they are served."""
@@ -21,8 +23,9 @@ class Crowd(ABC):
         """Run one pass, and return how many tokens each request has so far."""
 
     def step(self) -> None:
-        began = time.perf_counter()
-        counts = self.serve()
-        self.clock += time.perf_counter() - began
+        with collector_paused():
+            began = time.perf_counter()
+            counts = self.serve()
+            self.clock += time.perf_counter() - began
         for arrivals, count in zip(self.arrivals, counts, strict=True):
             arrivals += [self.clock] * (count - len(arrivals))

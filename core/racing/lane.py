@@ -14,6 +14,7 @@ from core.models.loading import with_precision
 from core.models.pair import Pair
 from core.models.uncached import Uncached
 from core.progress import Report, silent
+from core.racing.clock import collector_paused
 from core.racing.contenders import Contender
 from core.racing.decoder import Decoder
 from core.racing.explanation import Explainer
@@ -64,18 +65,19 @@ class TimedLane:
 
     def step(self) -> Step:
         decoder, target_seconds, draft_seconds = self.decoder, 0.0, 0.0
-        began, cpu_began = time.perf_counter(), time.process_time()
-        item = next(decoder.work)
-        while isinstance(item, Feed):
-            fed = time.perf_counter()
-            logits = decoder.forward(item)
-            if item.sequence is decoder.cache:
-                target_seconds += time.perf_counter() - fed
-            else:
-                draft_seconds += time.perf_counter() - fed
-            item = decoder.work.send(logits)
-        self.clock += time.perf_counter() - began
-        cpu_seconds = time.process_time() - cpu_began
+        with collector_paused():
+            began, cpu_began = time.perf_counter(), time.process_time()
+            item = next(decoder.work)
+            while isinstance(item, Feed):
+                fed = time.perf_counter()
+                logits = decoder.forward(item)
+                if item.sequence is decoder.cache:
+                    target_seconds += time.perf_counter() - fed
+                else:
+                    draft_seconds += time.perf_counter() - fed
+                item = decoder.work.send(logits)
+            self.clock += time.perf_counter() - began
+            cpu_seconds = time.process_time() - cpu_began
 
         guesses, tokens = self._explainer.describe(item)
         cached, draft = self._entrant.contender.cached, decoder.draft

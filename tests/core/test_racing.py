@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -94,3 +95,11 @@ for module in pkgutil.walk_packages(core.__path__, "core."):
         __import__(module.name)
 print(sorted({"demo", "gradio", "plotly"} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_pythons_collector_runs_on_no_lanes_clock():
+    pair, was_on = wordy_pair(), []
+    logits_after = pair.target.logits_after
+    pair.target.logits_after = lambda text: (was_on.append(gc.isenabled()), logits_after(text))[1]
+    race(pair, "x", max_new_tokens=8)
+    assert was_on and not any(was_on) and gc.isenabled()
