@@ -114,6 +114,8 @@ class TimedLane:
     def _why_the_draft_slept(self) -> str | None:
         if not self.decoder.draft or any(step.draft_seconds for step in self.steps):
             return None
+        if self._pair.draft_is_useless:
+            return "On a sample text, its guesses were nothing like the target's tokens."
         answer, costs = self.decoder.answer, self._pair.costs
         if not costs.saving(FITTED.first_choice, answer.prompt_length):
             return (

@@ -126,7 +126,7 @@ class PagedModel(LanguageModel):
         widest = self.exact_width if exact and self.exact_width else math.inf
         share = math.ceil(len(waiting) / max(1, math.ceil(len(waiting) / widest)))  # of the rows, for each pass
         hinted = sum(max(feed.width, len(feed.tokens)) for feed in feeds)
-        parts = []
+        parts: list[Logits] = []
         while waiting:
             layout = Layout()
             while waiting and len(layout.spans) < share:

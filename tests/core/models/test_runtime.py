@@ -181,7 +181,7 @@ def test_a_draft_that_the_check_at_load_finds_useless_reads_no_prompt(small_pair
     assert not draft_is_useless(ToyModel(target, 5000), ToyModel(target, 5000), sample)
     assert not small_pair.draft_is_useless
     pair = replace(wordy_pair(), draft_is_useless=True)
-    assert race(pair, "x", max_new_tokens=20).identical and not pair.draft.passes
+    assert "nothing like" in race(pair, "x", max_new_tokens=20).speculative.draft_asleep and not pair.draft.passes
     assert race(pair, "x", max_new_tokens=20, k=2).identical and pair.draft.passes
 
 
