@@ -66,11 +66,11 @@ class Costs(BaseModel):
         """One request's share, when this many like it fill each pass. A change of width it pays for alone."""
         rows = [min(width * requests, len(self.by_width)) for width in range(1, len(self.by_width) + 1)]
         # The first of a round's draft passes also reads the tokens that were kept: two or so for each request.
-        draft = self.draft + 2 * self.draft_prefill * (requests - 1)
+        draft = (self.draft + 2 * self.draft_prefill * (requests - 1)) / requests
         if 2 * requests > DRAFT_WIDTHS[-1]:
-            draft += self.draft / 2  # for a change of width
+            draft += self.draft / 2  # no steady copy is that wide, so the width changes
         by_width = tuple(self.by_width[count - 1] / requests for count in rows)
-        return self.model_copy(update={"by_width": by_width, "draft": draft / requests, "requests": requests})
+        return self.model_copy(update={"by_width": by_width, "draft": draft, "requests": requests})
 
 
 def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
