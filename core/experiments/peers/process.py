@@ -11,6 +11,7 @@ from core.errors import UserError
 from core.experiments.peers import Terms, load_peer
 from core.experiments.study import Study
 from core.progress import Progress
+from core.racing.clock import collector_paused
 
 EXIT_SECONDS = 3  # for a peer to delete its temporary files; one that is in mid-answer is then killed
 
@@ -72,7 +73,9 @@ def _serve(name: str, terms: Terms, line: Connection) -> None:
             line.send((peer.configurations, terms.notes))
             while True:
                 request, began = line.recv(), time.perf_counter()
-                line.send([clock - began for clock in peer.run(*request)])
+                with collector_paused():  # as in our own lanes
+                    clocks = peer.run(*request)
+                line.send([clock - began for clock in clocks])
         except UserError as error:
             line.send(error)
         except (RuntimeError, ValueError) as error:  # how both engines refuse a model
