@@ -23,7 +23,7 @@ from core.models.tokenizer import Tokenizer
 MIN_PARAMETERS = 600e6  # in smaller models, the extra nodes cost what the kernel saves
 FORMS: tuple[integer.Form, ...] = get_args(integer.Form)
 PROBED_WIDTHS = (1, 6, 16)
-PROBE_REPEATS = 10
+PROBE_REPEATS = 25
 MAX_DIVERGENCE = 0.015
 ACCURACY_FILE = "accuracy.json"
 CALIBRATION = """Here are some notes from Tuesday's meeting. Please summarize them, then answer the questions.
@@ -65,19 +65,24 @@ def probe(properties: dict[str, Any]) -> Choice:
         return openvino_core().compile_model(ov.Model([x], [parameter]), "CPU", properties).create_infer_request()
 
     requests = {form: compiled(form) for form in (None, *FORMS)}
-    best = {form: np.full(len(PROBED_WIDTHS), np.inf) for form in requests}
-    for _, (place, width), form in product(range(PROBE_REPEATS), enumerate(PROBED_WIDTHS), requests):
+    seconds = {form: np.zeros((len(PROBED_WIDTHS), PROBE_REPEATS)) for form in requests}
+    for (place, width), repeat, form in product(enumerate(PROBED_WIDTHS), range(PROBE_REPEATS), requests):
         began = time.perf_counter()
         requests[form].infer([np.ones((width, 1, size), np.float32)])
-        best[form][place] = min(best[form][place], time.perf_counter() - began)
-    return choose({form: best[form] / best[None] for form in FORMS})
+        seconds[form][place, repeat] = time.perf_counter() - began
+    return choose({form: typical_share(seconds[form], seconds[None]) for form in FORMS})
+
+
+def typical_share(seconds: NDArray[np.float64], standard: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each width, the typical ratio of two timings made side by side, which a machine's drift moves alike."""
+    return np.asarray(np.median(seconds / standard, axis=1))
 
 
 def choose(shares: dict[integer.Form, NDArray[np.float64]]) -> Choice:
     """Given each form's time at each of PROBED_WIDTHS, over that of the standard kernels."""
     form = min(shares, key=lambda form: shares[form].mean())
-    # Plain decoding must not pay for it. On Zen 4, the probe reads about 0.06 above the default target's real passes.
-    return Choice(form, bool(shares[form][0] < 1.07 and shares[form].mean() < 1))
+    # Plain decoding must not pay for it, beyond the probe's own error: on Zen 4 it reads 0.96, give or take 0.05.
+    return Choice(form, bool(shares[form][0] < 1.05 and shares[form].mean() < 1))
 
 
 def prepare_integer(

@@ -135,6 +135,13 @@ def test_integer_kernels_are_chosen_where_they_pay(matmul, convolution, choice):
     assert kernels.choose({"matmul": np.array(matmul), "convolution": np.array(convolution)}) == choice
 
 
+def test_a_drifting_machine_and_one_lucky_timing_leave_the_kernels_share_alone():
+    standard = np.linspace(10, 14, 9)[None]
+    in_integers = 0.95 * standard
+    standard[0, 4] = 7
+    assert kernels.typical_share(in_integers, standard) == pytest.approx([0.95])
+
+
 def test_a_refused_fast_path_falls_back_and_says_so(monkeypatch, small_pair):
     def refuse(_):
         raise RuntimeError("no pattern matched")
