@@ -4,12 +4,12 @@
     python -m scripts.answers replay OUT.npz             # the decode speed-up that each class of CPU should get
 
 A recording holds each answer, and both models' logits at each of its positions. Off the answer's path
-the logits are unknown, and those of another position stand in: there only their shape matters,
-since no such guess can be kept. A replay leaves out Python's own time, and so reads a few percent high.
+the logits are unknown, and no guess can be kept. Others of a like shape stand in.
+A replay leaves out Python's own time, and so reads a few percent high.
 """
 
+import random
 import sys
-import zlib
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, fields
@@ -21,6 +21,7 @@ import numpy as np
 
 from core import Settings, load_pair
 from core.decoding.answer import Answer
+from core.drafters.lookup import Lookup
 from core.models.base import MAX_K, Feed, LanguageModel, Logits, Sequence
 from core.models.costs import Costs
 from core.models.pair import Pair
@@ -134,8 +135,21 @@ class Replayed(LanguageModel):
 
     def _after(self, on_trunk: int, branch: list[int]) -> Logits:
         written = self._held[len(self._recorded.prompt) : on_trunk] + [self._held[slot] for slot in branch]
-        row = len(written) if written == self._recorded.answer[: len(written)] else zlib.crc32(repr(written).encode())
-        return cast(Logits, self._logits[row % len(self._logits)])
+        if written == self._recorded.answer[: len(written)]:
+            return cast(Logits, self._logits[len(written) % len(self._logits)])
+        return self._stand_in(self._recorded.prompt + written)
+
+    def _stand_in(self, text: list[int]) -> Logits:
+        """Another position's logits, moved to other tokens so that they teach the policy nothing.
+
+        They agree with lookup as often as it claims. If they never did, they would give away every wrong branch.
+        """
+        draw = random.Random(repr(text[len(self._recorded.prompt) :]))
+        logits = self._logits[draw.randrange(len(self._logits))]
+        suggested = Lookup(cast(Any, None), cast(Any, SimpleNamespace(text=text))).suggest([])
+        agrees = suggested and draw.random() < suggested[0].chance
+        favourite = suggested[0].token if agrees else draw.randrange(self.vocabulary)
+        return np.roll(logits, favourite - logits.argmax())
 
 
 def replay(recorded: Recorded, costs: Costs, **settings: Any) -> tuple[float, float]:

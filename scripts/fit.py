@@ -14,13 +14,15 @@ from typing import Any, cast
 import numpy as np
 
 from core.decoding.sampling import softmax
-from core.drafters.chances import nudges
+from core.drafters.chances import agreement, shortlist
 from core.drafters.drafter import Suggestion
 from core.drafters.fitted import FITTED
+from core.drafters.hindsight import Hindsight
 from core.drafters.lookup import Lookup
 from scripts.answers import CPUS, Recorded, read, speedups
 
 STEPS = (1.4, 1.15)  # factors by which a constant is moved
+ROUND = 3  # tokens, as in a usual round
 
 
 def climb(names: list[str], score: Callable[[], float]) -> None:
@@ -58,14 +60,18 @@ def lookup_likelihood(answers: list[Recorded]) -> float:
 
 
 def draft_likelihood(answers: list[Recorded], suggestions: list[list[list[Suggestion]]]) -> float:
-    """Of the target's token, as the guess that follows the text's last token."""
+    """Of the target's token among the draft's shortlist, with its errors known up to the round's start."""
     chances = []
     for recorded, suggested in zip(answers, suggestions, strict=True):
-        tokens = np.arange(recorded.draft.shape[1])
+        hindsight = Hindsight()
         for place in range(1, len(recorded.answer)):
-            others = {each.token: each.chance for each in suggested[place]}
-            scores = recorded.draft[place] + nudges(tokens, recorded.target[place - 1], 0, others)
-            chances.append(softmax(scores, FITTED.draft_temperature)[recorded.answer[place]])
+            if not (depth := (place - 1) % ROUND):
+                for known in range(max(0, place - ROUND), place):
+                    hindsight.learn(recorded.draft[known], recorded.target[known], is_last=known == place - 1)
+            logits, others = recorded.draft[place], {each.token: each.chance for each in suggested[place]}
+            tokens = shortlist(logits)
+            scores = logits[tokens] + hindsight.correction(logits, tokens, depth) + agreement(tokens, others)
+            chances.append(softmax(scores, FITTED.draft_temperature)[tokens == recorded.answer[place]].sum())
     return float(np.log(np.maximum(chances, 1e-4)).mean())
 
 
@@ -73,7 +79,10 @@ def main(file: str) -> None:
     answers = read(Path(file))
     climb(["match_weight", "match_growth", "back_off"], lambda: lookup_likelihood(answers))
     suggestions = list(map(looked_up, answers))
-    climb(["foresight", "draft_temperature", "agreement_bonus"], lambda: draft_likelihood(answers, suggestions))
+    climb(
+        ["last_error", "like_errors", "likeness", "draft_temperature", "agreement_bonus"],
+        lambda: draft_likelihood(answers, suggestions),
+    )
     FITTED.first_choice = float(np.concatenate([each.draft.argmax(axis=1) == each.answer for each in answers]).mean())
     climb(
         ["reading_yield", "waking_yield", "steadiness"],

@@ -99,7 +99,7 @@ def reciting(script, start, vocabulary=VOCABULARY):
 
     def logits_after(text):
         logits = np.zeros(vocabulary)
-        logits[[*script, EOS][min(len(text) - start, len(script))]] = 20
+        logits[[*script, EOS][np.clip(len(text) - start, 0, len(script))]] = 20
         return logits
 
     return logits_after

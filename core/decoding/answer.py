@@ -27,7 +27,6 @@ class Answer:
         self.capacity = min(len(prompt) + settings.max_new_tokens, pair.target.max_context)
         self.transcript = Transcript(pair.tokenizer.stream(), settings.stop)
         self.finish_reason: FinishReason | None = None
-        self.last_logits: Logits | None = None  # the target's, from which the last token was chosen
 
     @property
     def tokens(self) -> list[int]:
@@ -40,7 +39,6 @@ class Answer:
     def choose(self, logits: Logits, *guesses: Node) -> int:
         """Add the next token, given the target's logits: a guess if the rule keeps one, or else the target's own."""
         p, position = distribution(logits, self.text, self.settings), len(self.text)
-        self.last_logits = logits
         # Only rejection sampling looks at the guess, and its trees are chains.
         return self._add(self.rule.judge(guesses[0], p, position) if guesses else self.rule.draw(p, position))
 

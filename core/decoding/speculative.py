@@ -31,5 +31,5 @@ def decode_speculatively(answer: Answer, cache: Sequence, policy: Policy) -> Wor
         # 4. Roll back. The cache keeps the path that was walked, less the newest token, which the next round feeds.
         cache.keep(slot=start - 1 + tree.index(node))
         cache.roll_back(len(answer.text) - 1)
-        policy.hear(node)
+        policy.hear(node, logits)
         yield Outcome.of_round(answer.text[start:], logits, node)

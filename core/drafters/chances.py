@@ -12,6 +12,7 @@ from core.decoding.tree import Node
 from core.drafters.draft_model import DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
+from core.drafters.hindsight import Hindsight
 from core.models.base import Logits
 
 SUREST = 0.98  # no guess is certain
@@ -76,7 +77,9 @@ class Probation:
 class Chances:
     def __init__(self, answer: Answer, model: DraftModel | None, others: list[Drafter]) -> None:
         self._answer, self._model, self._others = answer, model, others
-        self._trust, self._probation, self._has_erred = Trust(), Probation(), False
+        self._trust, self._probation, self._hindsight = Trust(), Probation(), Hindsight()
+        self._drafted: dict[Node, Logits] = {}  # this round's
+        self._unmatched: Logits | None = None  # the target's last logits, until the draft has read as far
         self._claims: list[tuple[Node, Hashable, int, float]] = []  # this round's: parent, kind, token, chance
 
     @property
@@ -103,6 +106,10 @@ class Chances:
         assert self._model
         self._probation.shortlists[parent] = tokens = shortlist(logits)
         if self._answer.settings.same_text:
+            self._drafted[parent] = logits
+            if self._unmatched is not None and (before_root := self._model.before_root) is not None:
+                self._hindsight.learn(before_root, self._unmatched, is_last=True)
+            self._unmatched = None
             drafted = self._ranked(parent, free, logits, tokens)
         else:  # rejection sampling needs one guess, really drawn from the draft's distribution
             drafted = [self._model.draw(parent, logits)]
@@ -124,7 +131,7 @@ class Chances:
             return [guesses[drafted[0].token]]
         return sorted(guesses.values(), key=_chance, reverse=True)
 
-    def hear(self, last: Node, tokens: list[int]) -> None:
+    def hear(self, last: Node, tokens: list[int], logits: dict[Node, Logits]) -> None:
         """Score every claim whose truth the round has shown, whether its guess was verified or not."""
         self._trust.fade()
         kept = last.path
@@ -133,9 +140,12 @@ class Chances:
         for parent, kind, token, chance in self._claims:
             if parent in truth:
                 self._trust.observe(kind, chance, token == truth[parent])
-                self._has_erred |= kind == "first choice" and token != truth[parent]
         self._probation.hear(truth, len(self._answer.tokens))
-        self._claims = []
+        self._hindsight.last_error, self._unmatched = None, None if last in self._drafted else logits[last]
+        for node, drafted in self._drafted.items():
+            if node in logits:
+                self._hindsight.learn(drafted, logits[node], is_last=node is last)
+        self._claims, self._drafted = [], {}
 
     def _ranked(self, parent: Node, free: list[Node], logits: Logits, tokens: NDArray[np.intp]) -> list[Node]:
         """The likeliest of the draft's shortlisted tokens.
@@ -147,9 +157,9 @@ class Chances:
         assert self._model
         settings, text = self._answer.settings, self._answer.text + [guess.token for guess in parent.path]
         penalized = penalize(logits, text, settings.repetition_penalty)
-        last_logits = self._answer.last_logits if self._has_erred else None  # a flawless draft needs no help
         suggested = {guess.token: _chance(guess) for guess in free}
-        scores = penalized[tokens] + nudges(tokens, last_logits, len(parent.path), suggested)
+        scores = penalized[tokens] + self._hindsight.correction(logits, tokens, len(parent.path))
+        scores += agreement(tokens, suggested)
         if settings.temperature:
             allowed = filtered(penalized[tokens], settings).tokens
             tokens, scores = tokens[allowed], scores[allowed]
@@ -159,15 +169,9 @@ class Chances:
         return [Node(int(tokens[at]), parent, self._model.name, float(chances[at])) for at in likeliest]
 
 
-def nudges(tokens: NDArray[np.intp], last_logits: Logits | None, depth: int, suggested: dict[int, float]) -> Logits:
-    """What two free hints add to the draft's logits for these tokens.
-
-    One is the other drafters' chances. The other is the target's last logits, since a model ranks a word high
-    shortly before it writes it. That counts less at each step down the tree.
-    """
+def agreement(tokens: NDArray[np.intp], suggested: dict[int, float]) -> Logits:
+    """What the other drafters' chances add to the draft's logits for these tokens."""
     added = np.zeros(len(tokens), np.float32)
-    if last_logits is not None:
-        added += FITTED.foresight / (1 + depth) * last_logits[tokens]
     for token, chance in suggested.items():
         added[tokens == token] += FITTED.agreement_bonus * chance
     return added

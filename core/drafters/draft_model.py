@@ -28,6 +28,7 @@ class DraftModel(Drafter):
         self._followed = answer.prompt_length  # how much of the answer `text` stands for
         self._skipped = 0  # tokens after the opening that the draft never sees
         self._slots: dict[Node, int] = {}  # of the nodes read in this round
+        self._before_root: Logits | None = None
         self.cache = self._model.open(min(self._longest_text(), self._model.max_context), exact=False)
 
     @classmethod
@@ -48,6 +49,11 @@ class DraftModel(Drafter):
     def is_reusable(self) -> bool:
         """Whether its cache holds a start of its text, and nothing else."""
         return self.cache.length > 0 and not (self._skipped or self._slots)
+
+    @property
+    def before_root(self) -> Logits | None:
+        """Its logits one token before the root, if the pass that read the root had to read that token too."""
+        return None if self._before_root is None else self._for_target(self._before_root)
 
     def has_read(self, node: Node) -> bool:
         return node in self._slots
@@ -82,8 +88,11 @@ class DraftModel(Drafter):
             parents += [self._slots[node.parent] if node.parent else first - 1, *slots[:-1]]
             ends.append(len(tokens))
             self._slots[node] = slots[-1]
-        rows = yield Feed(self.cache, tokens, len(tokens) - ends[0] + 1, parents=parents)
-        return [self._for_target(rows[end - ends[0]]) for end in ends]
+        behind = max(0, ends[0] - len(self._spell(nodes[0].token)))  # tokens before the root
+        start = behind or ends[0]
+        rows = yield Feed(self.cache, tokens, len(tokens) - start + 1, parents=parents)
+        self._before_root = rows[0] if behind else None
+        return [self._for_target(rows[end - start]) for end in ends]
 
     def draw(self, parent: Node, logits: Logits) -> Node:
         """A guess that is sampled as the target's tokens are, with the same settings."""

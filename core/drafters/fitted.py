@@ -9,14 +9,16 @@ class Fitted:
     match_weight: float = 0.45  # the odds on what followed a match of one token
     match_growth: float = 1.26  # they rise with this power of the match's length
     back_off: float = 0.5  # the share of a longer match's doubt that shorter ones make good
-    draft_temperature: float = 1.03  # at which the draft's probabilities are its chances of being right
-    agreement_bonus: float = 0.82  # added to the draft's logit for a token that another drafter is certain of
-    foresight: float = 0.14  # the weight of the target's last logits on the draft's, one token later
-    first_choice: float = 0.76  # how often the draft's first choice is the target's
+    draft_temperature: float = 0.91  # at which the draft's probabilities are its chances of being right
+    agreement_bonus: float = 0.56  # added to the draft's logit for a token that another drafter is certain of
+    last_error: float = 0.29  # the share of the draft's last error that it repeats one token later
+    like_errors: float = 0.32  # the share that it repeats of its errors where its logits looked alike
+    likeness: float = 20.0  # such an error's weight falls by e for each 1 / likeness of correlation that is lacking
+    first_choice: float = 0.77  # how often the draft's first choice is the target's
     # By the speed of the recorded answers, replayed against several CPUs' costs:
-    reading_yield: float = 1.45  # tokens gained by reading a node, over those that its first child would add
-    waking_yield: float = 0.46  # the share of a draft's saving that the other drafters would not have made
-    steadiness: float = 0.97  # how much of a change of width's cost is charged to the round that makes it
+    reading_yield: float = 1.19  # tokens gained by reading a node, over those that its first child would add
+    waking_yield: float = 0.40  # the share of a draft's saving that the other drafters would not have made
+    steadiness: float = 1.03  # how much of a change of width's cost is charged to the round that makes it
 
 
 FITTED = Fitted()

@@ -6,6 +6,7 @@ from core.decoding.work import Work
 from core.drafters.draft_model import DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
+from core.models.base import Logits
 
 
 class FixedChain:
@@ -30,7 +31,7 @@ class FixedChain:
                 break
         return chain
 
-    def hear(self, last: Node) -> None:
+    def hear(self, last: Node, logits: dict[Node, Logits]) -> None:
         if self.model:
             self.model.roll_back(last)
 

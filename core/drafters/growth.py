@@ -7,14 +7,15 @@ expected to add. The best tree of any size holds the nodes of highest reach.
 otherwise have bought. The tree takes the width whose reach exceeds its price by most. So it is wide
 where rows are cheap, and a chain or nothing where they are dear.
 
-*Reading.* A pass of the draft model reads a few nodes, and gives them children. Passes go on while the
-reach that they are expected to add beats their price.
+*Reading.* A pass of the draft model reads a few nodes. It gives them children, and shows up the free guesses
+under them that are wrong. Passes go on while the reach that they add, and the rows that they spare, beat their price.
 
 *Waking.* A draft model sleeps while not even its best chain would save time. One that is far behind the text
 catches up only if the rest of the answer should repay that.
 """
 
 import heapq
+from collections import Counter
 from itertools import accumulate, count
 
 from core.decoding.answer import Answer
@@ -24,6 +25,7 @@ from core.drafters.chances import Chances
 from core.drafters.draft_model import LONGEST_CATCH_UP, DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
+from core.models.base import Logits
 from core.models.costs import Costs
 
 PACE_MEMORY = 0.9  # each round: the pace is that of about the last ten
@@ -70,9 +72,9 @@ class GrowingTree:
         self._choose_width(reaches, prices, pace)
         return depth_first(list(reaches)[: self.width])
 
-    def hear(self, last: Node) -> None:
+    def hear(self, last: Node, logits: dict[Node, Logits]) -> None:
         tokens = self._answer.text[self._start :]
-        self._chances.hear(last, tokens)
+        self._chances.hear(last, tokens, logits)
         self._tokens = PACE_MEMORY * (self._tokens + len(tokens))
         self._time = PACE_MEMORY * (self._time + self._costs.verify(self.width, self._start))
         if self._model:
@@ -106,6 +108,9 @@ class GrowingTree:
         nodes, gain, room = list[Node](), 0.0, self._costs.draft_width
         if not model.has_read(next(iter(reaches))):
             room = max(1, room + 1 - model.unread)
+        rows_under = Counter(
+            guess.parent for node, reach in reaches.items() if reach > row_price for guess in node.path
+        )
         for node, reach in reaches.items():
             if (
                 len(nodes) == room
@@ -113,12 +118,12 @@ class GrowingTree:
                 or not (self._may_go_on(node, limit) and model.can_read(node))
             ):
                 continue
-            # A pass can also follow a node on into its likeliest free guess, which checks that guess for nothing.
-            follows_on = node.parent in nodes and node is self._children[node.parent][0]
-            if node.parent is None or model.has_read(node.parent) or follows_on:
+            # A pass can also follow a node on into its free guesses, and so go several levels deep.
+            if node.parent is None or model.has_read(node.parent) or node.parent in nodes:
                 nodes.append(node)
                 missed = 1 - sum(child.chance or 0 for child in self._children_of(node)[:1])
                 gain += max(0.0, FITTED.reading_yield * reach * missed * self._chances.first_choice - row_price)
+                gain += missed * rows_under[node] * row_price
         return depth_first(nodes), gain
 
     def _choose_width(self, reaches: dict[Node, float], prices: list[float], pace: float) -> None:

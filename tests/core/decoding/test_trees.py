@@ -37,7 +37,7 @@ class RandomTrees:
         return tree
         yield
 
-    def hear(self, last):
+    def hear(self, last, logits):
         pass
 
 
