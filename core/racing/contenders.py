@@ -73,7 +73,7 @@ def why_texts_may_differ(baseline: Contender, challenger: Contender, settings: S
     if not settings.exact:
         return "Exact mode is off, so rounding can tip a near tie."
     if not setup.bit_identical and setup.target.kernels == "stateful":
-        return "On this stateful path, wide passes and masked guesses round differently, which can tip a near tie."
+        return "On this stateful path, wide passes or masked guesses round differently, which can tip a near tie."
     if not setup.bit_identical:
         return "On this device, logits round differently in wider passes, which can tip a near tie."
     return None

@@ -7,7 +7,7 @@ takes longer than a whole pass, so a rollback takes one of two cheaper ways:
     rewinding          a b c d            d overwrites x, as if x had never been
     masking            a b c . . d        x and y stay, and attention ignores them
 
-Rewinding gives the very logits that plain decoding gives, but rests on how the CPU plugin restarts
+Rewinding leaves no trace of x and y in later logits, but rests on how the CPU plugin restarts
 a cache, so it is tried at load. Masking works anywhere, but its holes change the order of
 attention's sums, and so the rounding.
 """

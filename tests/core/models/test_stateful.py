@@ -52,6 +52,7 @@ def after_prompt(model):
 
 
 def assert_same(model, ours, plain):
+    """For passes of two rows or more. Some CPUs round a lone row in their own way."""
     if model.rewinds:
         np.testing.assert_array_equal(ours, plain)
     else:
@@ -61,7 +62,7 @@ def assert_same(model, ours, plain):
 @pytest.mark.parametrize(("kept", "rejected"), [(3, 1), (5, 12)])
 def test_rejected_tokens_leave_no_trace_however_long_the_text_grows(pair, kept, rejected):
     with after_prompt(pair.target) as plain, after_prompt(pair.target) as speculative:
-        assert_same(pair.target, go_on(speculative, 300, kept, rejected), go_on(plain, 300))
+        assert_same(pair.target, go_on(speculative, 300, kept, rejected), go_on(plain, 300, kept=3))
         assert pair.target._caches[speculative].filled <= pair.target.max_context
 
 
@@ -69,9 +70,15 @@ def test_a_rollback_copies_nothing(pair, monkeypatch):
     monkeypatch.delattr(stateful.StatefulModel, "_copy")
     record = race(pair, "Count", owner=None, max_new_tokens=24, k=4, drafter="model")
     assert record.speculative.accepted < record.speculative.drafted
-    assert record.setup.bit_identical == pair.target.rewinds
     assert record.identical or not record.setup.bit_identical
-    assert ("masked guesses" in verdict(record).sameness) == (not pair.target.rewinds)
+    assert ("masked guesses" in verdict(record).sameness) == (not record.setup.bit_identical)
+
+
+def test_the_same_text_is_promised_only_where_single_and_rewound_passes_agree(pair):
+    with after_prompt(pair.target) as plain, after_prompt(pair.target) as speculative:
+        singly, rewound = go_on(plain, 100), go_on(speculative, 100, kept=3, rejected=2)
+    assert divergence(singly, rewound).max() < 0.01
+    assert pair.setup.bit_identical == (pair.target.rewinds and np.array_equal(singly, rewound))
 
 
 def test_only_the_wanted_rows_of_a_prompt_are_projected(pair):
@@ -98,7 +105,7 @@ def test_a_copied_start_goes_on_as_its_source_would(pair):
         expected = go_on(source, 60, kept=2, rejected=2)[17:]
         model.copy_start(source, copy, 20)
         assert_same(model, go_on(copy, 300, kept=4, rejected=3)[:40], expected)
-        assert_same(model, go_on(copy, 310), go_on(source, 310)[-10:])
+        assert_same(model, go_on(copy, 310, kept=2), go_on(source, 310, kept=2)[-10:])
 
 
 def test_rewinding_is_used_only_where_it_proves_itself(tiny, rewinding, monkeypatch):
