@@ -17,6 +17,7 @@ DRAFT_WIDTHS = (1, 2, DRAFT_WIDTH, 8)  # its usual passes; the widest catches up
 SHORT, LONG = 64, 1024  # tokens of context
 REPEATS = 5
 NOISY = 0.12  # plain passes that stray this far from their median, on average, were timed on a busy machine
+CLEARLY_FASTER = 0.98  # side by side, the median ratio of two passes strays by about 1.5%
 
 Cost = Annotated[float, Field(ge=0, lt=1e6)]
 Width = Annotated[float, Field(gt=0, lt=1e6)]
@@ -112,6 +113,18 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
     by_width = np.interp(range(1, WIDTHS[-1] + 1), WIDTHS, rising).tolist()
     noise = float(np.abs(np.array(plain_passes) / np.median(plain_passes) - 1).mean())
     return Costs.model_validate({"by_width": by_width, "noise": noise, **typical})
+
+
+def cheapest_width(target: LanguageModel) -> int:
+    """The rows that a plain pass should have. On Ice Lake, OpenVINO takes 5% longer over one than over two."""
+    context = min(SHORT, target.max_context // 2)
+    with closing(target.open(context + 2)) as sequence:
+        _seconds(sequence, 0, context, is_prompt=True)
+        ratios = [
+            _steady(sequence, context, 2, exact=False) / _steady(sequence, context, 1, exact=False)
+            for _ in range(3 * REPEATS)
+        ]
+    return 2 if statistics.median(ratios) < CLEARLY_FASTER else 1
 
 
 def _attention(sequence: Sequence, short: int, long: int, width: int) -> float:

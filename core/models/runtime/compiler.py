@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import openvino as ov
 
@@ -57,6 +57,9 @@ class Compiler:
             target, target_info, exact = target_of.target, target_of.setup.target, target_of.setup.bit_identical
         else:
             target, target_info, exact = self._compile(prepared.target, is_target=True)
+            if exact and isinstance(target, PagedModel):  # a spare row then changes no logit
+                asked = ("cheapest width", self.hardware, self.dynamic_quantization, target_info)
+                target.least_width = remembered(asked, lambda: costs.cheapest_width(target), Literal[1, 2])
         draft, draft_info, _ = self._compile(prepared.draft, is_target=False) if prepared.draft else (None, None, False)
         if not exact:
             self.notes.append("Logits depend slightly on a pass's width here, so the texts can part at a near tie.")

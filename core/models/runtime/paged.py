@@ -56,6 +56,7 @@ class PagedModel(LanguageModel):
         self.max_context = max_context
         self.exact_width: int | None = None  # wider passes are cut up in exact mode
         self.exact_needs_two_rows = False  # some matrix kernels round a lone row in their own way
+        self.least_width = 1  # and some take longer over it than over two rows
         self._pools = self._allocate(compiled[0])  # OpenVINO doesn't keep shared memory alive
         self._tails = Tails(self._pools, SPARE_BLOCKS, can_repeat=self._paddable)
         self.cache_bytes_per_token = sum(pool[:, 0].nbytes for pool in self._pools) // BLOCK
@@ -143,7 +144,7 @@ class PagedModel(LanguageModel):
 
     def _infer_layout(self, layout: Layout, hinted_width: int, exact: bool) -> Logits:
         rows = len(layout.spans)
-        width = max(rows, hinted_width, 2 * (exact and self.exact_needs_two_rows))
+        width = max(rows, hinted_width, self.least_width, 2 * (exact and self.exact_needs_two_rows))
         width = min((steady for steady in self._steady if steady >= width), default=width)
         extra = list(layout.repeats)
         if exact and (lacking := self.threads - width - len(extra)) > 0:  # see `graph._pad_attention`

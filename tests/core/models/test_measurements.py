@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from core import load_pair
+from core import load_pair, race
 from core.models import costs
 from core.models.costs import Costs
 from core.models.runtime import compiler
+from core.models.runtime.paged import PagedModel
 from core.models.store.measurements import MAX_AGE_SECONDS, remembered
 
 FIRST, SECOND = Costs(draft=0.1), Costs(draft=0.2)
@@ -59,3 +60,26 @@ def test_costs_timed_on_a_busy_machine_or_another_openvino_serve_one_start(tiny,
     assert [load_pair(target=target).costs for _ in range(3)] == [timings[0], FIRST, FIRST]
     monkeypatch.setattr(compiler.ov, "get_version", lambda: "2099.1")
     assert load_pair(target=target).costs == SECOND
+
+
+@pytest.mark.parametrize(("two_rows", "expected"), [(0.95, 2), (0.99, 1), (1.05, 1)])
+def test_plain_passes_get_a_spare_row_where_that_is_clearly_faster(
+    tiny_pair, monkeypatch, tmp_path, two_rows, expected
+):
+    target = str(compiler.prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
+    tokens = race(tiny_pair, "Count to ten.", max_new_tokens=8).autoregressive.token_ids
+    monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path))
+    monkeypatch.setattr(costs, "measure", lambda *_: Costs())
+    monkeypatch.setattr(costs, "_steady", lambda sequence, context, width, exact: {1: 1, 2: two_rows}[width])
+    pair = load_pair(target=target)
+    widths, infer = [], PagedModel._infer_layout
+
+    def noting_width(model, *arguments):
+        logits = infer(model, *arguments)
+        widths.append(model.request.get_tensor("input_ids").size)
+        return logits
+
+    monkeypatch.setattr(PagedModel, "_infer_layout", noting_width)
+    record = race(pair, "Count to ten.", max_new_tokens=8)
+    assert min(widths) == max(expected, 2 * pair.target.exact_needs_two_rows)
+    assert record.autoregressive.token_ids == record.speculative.token_ids == tokens
