@@ -13,6 +13,7 @@ import openvino.opset13 as ops
 from numpy.typing import NDArray
 
 from core.models.base import Feed, Logits
+from core.models.costs import CLEARLY_FASTER
 from core.models.runtime import integer
 from core.models.runtime.graph import products, read_paged
 from core.models.runtime.openvino_core import openvino_core
@@ -82,7 +83,8 @@ def choose(shares: dict[integer.Form, NDArray[np.float64]]) -> Choice:
     """Given each form's time at each of PROBED_WIDTHS, over that of the standard kernels."""
     form = min(shares, key=lambda form: shares[form].mean())
     # Plain decoding must not pay for it, beyond the probe's own error: on Zen 4 it reads 0.96, give or take 0.05.
-    return Choice(form, bool(shares[form][0] < 1.05 and shares[form].mean() < 1))
+    # A tie, as on Ice Lake, goes to the standard kernels, which are faster there on a real model.
+    return Choice(form, bool(shares[form][0] < 1.05 and shares[form].mean() < CLEARLY_FASTER))
 
 
 def prepare_integer(

@@ -128,6 +128,7 @@ def test_each_form_of_integer_product_gives_the_float_product(form):
         ([1.0, 0.93, 0.87], [1.14, 1.27, 1.38], ("matmul", True)),
         ([3, 2, 1], [0.9, 0.5, 0.4], ("convolution", True)),
         ([1.3, 0.6, 0.6], [2, 2, 2], ("matmul", False)),  # it would slow plain decoding
+        ([0.95, 1.04, 0.99], [1.1, 1.7, 1.9], ("matmul", False)),  # a tie
         ([1.0, 1.1, 1.1], [2, 2, 2], ("matmul", False)),
     ],
 )
