@@ -16,11 +16,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from core import UserError
+from core.errors import UserError, worded
 from core.models.loading import load_spec
 from core.models.pair import Pair
 from core.models.spec import PairSpec
 from core.progress import Progress, Report
+from demo.flags import as_flag
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 LOG_SECONDS = 15
@@ -30,8 +31,8 @@ err = Console(highlight=False, stderr=True)
 
 
 def plain(text: str, style: str = "") -> Text:
-    """No markup, and no escape sequence that could drive the terminal."""
-    return Text(CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), style)
+    """Settings as flags, no markup, and no escape sequence that could drive the terminal."""
+    return Text(CONTROL.sub(lambda found: ascii(found[0])[1:-1], worded(text, as_flag)), style)
 
 
 def say(text: str, style: str = "") -> None:
@@ -44,7 +45,15 @@ def warn(*texts: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value))
+    print(json.dumps(_with_flags(value)))
+
+
+def _with_flags(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_flags(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_flags(each) for each in value]
+    return worded(value, as_flag) if isinstance(value, str) else value
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
