@@ -1,4 +1,4 @@
-"""A conversation: the form that every prompt takes before it is tokenized."""
+"""Messages: the form that every prompt takes first. `Pair.encode_prompt` makes them text, and then tokens."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class Message(BaseModel):
 PromptLike = str | Sequence[Message | Mapping[str, Any]]
 
 
-def as_messages(prompt: PromptLike, system: str | None = None) -> tuple[Message, ...]:
+def as_messages(prompt: PromptLike, system: str | None = None, may_be_blank: bool = False) -> tuple[Message, ...]:
     """Make the checks that need no model. `system` is added where the conversation has no system message."""
     turns: object = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(turns, Sequence) or isinstance(turns, bytes):
@@ -32,23 +32,13 @@ def as_messages(prompt: PromptLike, system: str | None = None) -> tuple[Message,
         raise UserError(f"The conversation is empty. Give text, or a list such as [{EXAMPLE}].")
     names = ["The prompt"] if isinstance(prompt, str) else [f"Turn {number + 1}" for number in range(len(turns))]
     messages = [_message(turn, name) for turn, name in zip(turns, names, strict=True)]
-    asked = len(messages) - (messages[-1].role == "assistant")  # the answer continues a last turn of its own
-    if not asked or messages[asked - 1].role != "user":
-        raise UserError(
-            f"Turn {len(messages)}, the last, is not the user's, nor the start of an answer to theirs. "
-            "End with the message to be answered."
-        )
-    if not messages[asked - 1].content.strip():
-        name = f"Turn {user_turns(messages)}" if user_turns(messages) > 1 else "The prompt"
+    questions = [message.content for message in messages if message.role == "user"]
+    if not (may_be_blank or (questions and questions[-1].strip())):
+        name = f"Turn {len(questions)}" if len(questions) > 1 else "The prompt"
         raise UserError(f"{name} is empty. Type a question, or some text to continue.")
     if system and all(message.role != "system" for message in messages):
         messages.insert(0, _message({"role": "system", "content": system}, "The system message"))
     return tuple(messages)
-
-
-def user_turns(messages: Sequence[Message]) -> int:
-    """As a person counts the turns: by their own."""
-    return sum(message.role == "user" for message in messages)
 
 
 def _message(turn: object, name: str) -> Message:
@@ -62,7 +52,8 @@ def _message(turn: object, name: str) -> Message:
     if role not in get_args(Role):
         problem = "no role" if given is None else f"the role {given!r:.40}"
         raise UserError(f"{name} has {problem}. Use system, user or assistant.")
-    content = _text(turn.get("content"), name)
+    content = turn.get("content")
+    content = _text("" if content is None and role == "assistant" else content, name)  # as clients replay a turn
     if not content.isascii() and HALF_A_CHARACTER.search(content):
         raise UserError(f"{name} holds bytes that aren't valid text. Save it as UTF-8, or retype it.")
     return Message.model_validate({"role": role, "content": content})
@@ -72,7 +63,7 @@ def _text(content: object, name: str) -> str:
     """A string, or OpenAI's list of parts if they are all text."""
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and content and all(isinstance(part, Mapping) for part in content):
+    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         if others := [part for part in content if not isinstance(part.get("text"), str)]:
             kind = others[0].get("type")
             raise UserError(f"{name}'s content isn't text: it has a part of type {kind!r:.40}. Remove that part.")

@@ -14,7 +14,6 @@ from core.decoding.settings import SEEDS
 from core.drafters.prediction import Prediction
 from core.engine.engine import engine_of
 from core.engine.request import Request
-from core.errors import UserError
 from core.models.pair import Pair
 from core.settings import Settings
 
@@ -108,11 +107,10 @@ def stream(pair: Pair, prompt: PromptLike, *, owner: str | None = "", **settings
 
 
 def stream_from_ids(pair: Pair, token_ids: list[int], *, owner: str | None = "", **settings: Any) -> Stream:
-    """Continue a prompt that is already tokenized, just as it is."""
-    if not token_ids or not 0 <= min(token_ids) <= max(token_ids) < pair.target.vocabulary:
-        raise UserError(f"A prompt of token ids needs one or more, each from 0 to {pair.target.vocabulary - 1:,}.")
     chosen = _with_seed(**settings | {"raw": True})
-    return Stream(Request(pair, Answer(pair, pair.fitting(token_ids), chosen, owner=owner), chosen.drafter))
+    return Stream(
+        Request(pair, Answer(pair, pair.encode_prompt(token_ids, chosen).tokens, chosen, owner=owner), chosen.drafter)
+    )
 
 
 def _with_seed(seed: int | None = None, **settings: Any) -> Settings:

@@ -1,11 +1,11 @@
-"""A conversation as the text that a model was trained to read: its own chat template, filled in."""
+"""A conversation as the text that a model was trained on: its own chat template, filled in."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from core.conversation import Message
-from core.errors import UserError
+from core.errors import Setting, UserError
 
 OPEN_THOUGHT = re.compile(r"([<\[])((?:think|thinking|thought|reasoning)[>\]])\Z", re.IGNORECASE)
 
@@ -15,8 +15,9 @@ class RefusedError(Exception):
 
 
 def render(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
-    if messages[-1].role == "assistant":  # as if the model had written this much of its answer
-        return render(pretrained, messages[:-1], think) + messages[-1].content
+    begun = ""
+    if len(messages) > 1 and messages[-1].role == "assistant":  # as if the model had generated this much already
+        messages, begun = messages[:-1], messages[-1].content
     try:
         text = _apply(pretrained, messages, think)
         _check_nothing_is_dropped(pretrained, messages, think)
@@ -24,7 +25,7 @@ def render(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
         raise _explain(pretrained, messages, think, f"“{refusal!s:.200}”") from None
     if not think and (tag := OPEN_THOUGHT.search(text.rstrip()[-20:])):  # a template with no switch: close it
         text += f"\n{tag[1]}/{tag[2]}\n\n"
-    return text
+    return text + begun
 
 
 def _apply(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
@@ -58,19 +59,21 @@ def _explain(pretrained: Any, messages: Sequence[Message], think: bool, said: st
 
     question = Message(role="user", content="Hi")
     if is_refused([question]):
-        return UserError(f"This model's chat template fails on any prompt: {said}. Mend it, or use --raw.")
+        return UserError(
+            f"This model's chat template fails on any prompt: {said}. Mend it, or use ", Setting("raw"), "."
+        )
     roles = [message.role for message in messages]
     if roles[0] == "system" and is_refused([messages[0], question]):
         return UserError(
             f"Turn 1 is a system message, which this model's chat template refuses: {said}. "
-            "Put its text at the start of the first user message, and leave out --system."
+            "Put its text at the start of the first user message, and send no system message."
         )
     start = int(roles[0] == "system")
     for place, role in enumerate(roles[start:]):
         if role != (expected := ("user", "assistant")[place % 2]):
             return UserError(
                 f"Turn {start + place + 1} has the role {role}, where this model's chat template expects {expected}: "
-                f"{said}. Let user and assistant take turns, after one system message at most."
+                f"{said}. Let user and assistant alternate, after one system message at most."
             )
     ends = range(start + 1, len(messages) + 1, 2)
     end = next((end for end in ends if is_refused(messages[:end])), len(messages))

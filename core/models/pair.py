@@ -4,11 +4,12 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol, cast
 
 from core.backends.base import LanguageModel
-from core.conversation import Message, PromptLike, as_messages, user_turns
-from core.errors import TooLongError, UserError
+from core.conversation import Message, PromptLike, as_messages
+from core.errors import Setting, TooLongError, UserError
 from core.models.costs import Costs
 from core.models.setup import Setup
 from core.models.spec import PairSpec
@@ -28,6 +29,12 @@ class Phrasing(Protocol):
     def think(self) -> bool: ...
 
 
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    messages: tuple[Message, ...] = ()  # what they were made from, with the system message
+    is_continued: bool = True  # the answer goes on from its text, and doesn't begin a turn
+
+
 @dataclass(frozen=True)
 class Pair:
     target: LanguageModel
@@ -45,6 +52,7 @@ class Pair:
     )  # by precision or ON_OPENVINO, once a duel has loaded them
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the target's
     drafter_state: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by drafter and owner
+    context_limit: int | None = None  # the target's own, past which `max_context` can't be raised
 
     @property
     def stop_texts(self) -> tuple[str, ...]:
@@ -52,39 +60,59 @@ class Pair:
         texts = self.generation_config.get("stop_strings") or ()
         return (texts,) if isinstance(texts, str) else tuple(filter(None, texts))
 
+    def encode_prompt(self, prompt: PromptLike | list[int], settings: Phrasing) -> EncodedPrompt:
+        """The one way in for a prompt: messages, then text, then tokens. Token ids are taken as they are."""
+        if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
+            return self._as_given(cast(list[int], prompt))
+        tokenizer, raw, limit = self.tokenizer, settings.raw, self.target.max_context
+
+        # 1. Messages. A template marks each turn with a token at least.
+        if isinstance(prompt, list | tuple) and tokenizer.is_chat(raw):
+            self._check_length(len(prompt), "at least ", len(prompt))
+        may_be_blank = raw or not isinstance(prompt, str)  # programs send such turns, but a blank question is a slip
+        messages = as_messages(cast(PromptLike, prompt), settings.system, may_be_blank)
+        turns = sum(message.role == "user" for message in messages)
+
+        # 2. Text. A huge one is refused before the template, which may only trim turns and drop earlier thoughts.
+        kept = "".join(message.content.strip() for message in messages if message.role != "assistant")
+        if tokenizer.estimate_over(limit, kept):
+            everything = "".join(message.content for message in messages)
+            self._check_length(tokenizer.estimate_over(limit, everything), "about ", turns)
+        text = tokenizer.render(messages, raw, settings.think)
+        self._check_length(tokenizer.estimate_over(limit, text), "about ", turns)
+
+        # 3. Tokens.
+        if not (tokens := tokenizer.encode_rendered(text, raw)):
+            raise UserError("The prompt is empty, or has no characters that this model knows. Type some text.")
+        self._check_length(len(tokens), turns=turns)
+        return EncodedPrompt(tokens, messages, raw or (messages[-1].role == "assistant" and bool(messages[-1].content)))
+
     def encode(
         self, prompt: PromptLike, raw: bool = False, think: bool = False, system: str | None = None
     ) -> list[int]:
-        limit = self.target.max_context
-        # A template marks each turn with a token at least.
-        if isinstance(prompt, list | tuple) and len(prompt) >= limit and self.tokenizer.is_chat(raw):
-            raise self._too_long(len(prompt), "has more turns than there is room for tokens")
-        messages = as_messages(prompt, system)
-        if self.tokenizer.surely_exceeds(limit, messages, raw, think):
-            raise self._too_long(
-                user_turns(messages), f"has {sum(len(each.content) for each in messages):,} characters"
-            )
-        tokens = self.tokenizer.encode_conversation(messages, raw, think)
-        if not tokens:
-            raise UserError("The prompt has no characters that this model knows. Type some text.")
-        return self.fitting(tokens, user_turns(messages))
-
-    def fitting(self, tokens: list[int], turns: int = 1) -> list[int]:
-        """A prompt's tokens, if they leave room for an answer."""
-        if len(tokens) >= self.target.max_context:
-            raise self._too_long(turns, f"takes {len(tokens):,} tokens")
-        return tokens
+        return self.encode_prompt(prompt, SimpleNamespace(raw=raw, think=think, system=system)).tokens
 
     def encode_for(self, prompt: PromptLike, settings: Phrasing) -> list[int]:
-        return self.encode(prompt, settings.raw, settings.think, settings.system)
+        return self.encode_prompt(prompt, settings).tokens
 
-    def _too_long(self, turns: int, size: str) -> TooLongError:
-        what = "The prompt" if turns == 1 else f"With turn {turns:,}, the conversation"
-        fix = "Shorten the prompt" if turns == 1 else "Drop or shorten some turns"
-        return TooLongError(
-            f"{what} {size}, and the context holds {self.target.max_context:,} tokens with the answer. "
-            f"{fix}, or raise --max-context if the model allows more."
-        )
+    def _as_given(self, tokens: list[int]) -> EncodedPrompt:
+        if not 0 <= min(tokens) <= max(tokens) < self.target.vocabulary:
+            raise UserError(f"Each token id of a prompt must be from 0 to {self.target.vocabulary - 1:,}.")
+        self._check_length(len(tokens))
+        return EncodedPrompt(tokens)
+
+    def _check_length(self, tokens: int | None, roughly: str = "", turns: int = 1) -> None:
+        """A prompt must leave room for an answer."""
+        context, limit = self.target.max_context, self.context_limit
+        if tokens is None or tokens < context:
+            return
+        what = "The prompt" if turns <= 1 else f"With turn {turns:,}, the conversation"
+        fix = "Shorten the prompt" if turns <= 1 else "Drop or shorten some turns"
+        said = f"{what} takes {roughly}{tokens:,} tokens, and the context holds {context:,} tokens with the answer"
+        if limit and limit <= context:
+            raise TooLongError(f"{said}, which is the model's own limit. {fix}.")
+        up_to = f", up to the model's own limit of {limit:,}." if limit else " if the model allows more."
+        raise TooLongError(f"{said}. {fix}, or raise ", Setting("max_context"), up_to)
 
     def tokens_before_last_message(self, messages: tuple[Message, ...], settings: Phrasing) -> int:
         one, other = (

@@ -12,14 +12,15 @@ from typing import Any, Self
 import tokenizers
 
 from core.conversation import Message
-from core.errors import UserError
+from core.errors import Message as Note
+from core.errors import Setting, UserError
 from core.models import chat, vocabulary
 
 LEAST_VOCABULARY = 16  # given no files, transformers makes up a tokenizer of a few tokens
 SAMPLE = "the sea is blue"  # even a tokenizer without capitals or line breaks must give this back
 LONG_TEXT = 32_768  # characters; up to here, tokenizing takes no time or memory to speak of
 CUT_TOKENS = 256  # more than cutting a text in mid-token can add to its count
-UNTYPED = uuid.uuid4().hex  # no message holds this, so it can stand in for other text
+MARK = uuid.uuid4().hex  # no message holds this. With an id, it stands for a control token that somebody typed.
 
 
 class Tokenizer:
@@ -61,58 +62,47 @@ class Tokenizer:
         """Text as it would stand inside an answer."""
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
-    def encode_conversation(self, messages: Sequence[Message], raw: bool = False, think: bool = False) -> list[int]:
-        """Instruct models get their chat template; base models continue the text. What was typed stays text."""
-        if raw:
-            return self.encode(_joined(messages))
-        typed: list[str] = []
-
-        def set_aside(found: re.Match[str]) -> str:
-            typed.append(found[0])
-            return f"{UNTYPED}{len(typed) - 1}."
-
-        safe = [
-            Message(
-                role=turn.role, content=self._control_pattern[turn.role == "assistant"].sub(set_aside, turn.content)
-            )
-            for turn in messages
-        ]
-        if self.pretrained.chat_template:
-            return self._encode_with(chat.render(self.pretrained, safe, think), typed)
-        return self._with_opening(self._encode_with(_joined(safe), typed))
-
     def is_chat(self, raw: bool) -> bool:
         """Whether the model answers in a turn of its own. Otherwise it continues the text."""
         return not raw and bool(self.pretrained.chat_template)
 
-    def surely_exceeds(self, limit: int, messages: Sequence[Message], raw: bool, think: bool) -> bool:
-        """Whether a conversation is too long to be worth tokenizing, which takes 150 times a text's size in memory."""
-        if sum(len(message.content) for message in messages) <= LONG_TEXT:
-            return False
-        if not self.is_chat(raw):
-            return self._start_exceeds(limit, _joined(messages))
-        # A template may trim a turn, and drop the model's earlier thoughts.
-        kept = "".join(message.content.strip() for message in messages if message.role != "assistant")
-        return self._start_exceeds(limit, kept) or self._start_exceeds(
-            limit, chat.render(self.pretrained, messages, think)
-        )
+    def encode_conversation(self, messages: Sequence[Message], raw: bool = False, think: bool = False) -> list[int]:
+        return self.encode_rendered(self.render(messages, raw, think), raw)
 
-    def _start_exceeds(self, limit: int, text: str) -> bool:
-        """No number of characters is too many for every tokenizer, so ever longer starts of the text are counted."""
-        length = LONG_TEXT
+    def render(self, messages: Sequence[Message], raw: bool, think: bool) -> str:
+        """Messages as text: through the chat template, or joined. Control tokens in them are escaped, unless raw."""
+        if not raw:
+            messages = [turn.model_copy(update={"content": self._escape(turn.content, turn.role)}) for turn in messages]
+        if self.is_chat(raw):
+            return chat.render(self.pretrained, messages, think)
+        return "\n\n".join(message.content for message in messages)
+
+    def encode_rendered(self, text: str, raw: bool) -> list[int]:
+        tokens = self._encode_escaped(text) if MARK in text else self.encode_part(text)
+        return tokens if self.is_chat(raw) else self._with_opening(tokens)
+
+    def estimate_over(self, limit: int, text: str) -> int | None:
+        """About how many tokens a text has, if its start alone has over `limit`.
+
+        Tokenizing takes 150 times a text's size in memory. No number of characters is too many for every tokenizer,
+        so ever longer starts are counted.
+        """
+        text, length = self._unescape(text), LONG_TEXT
         while length < len(text):
-            if len(self._backend.encode(text[:length], add_special_tokens=False)) > limit + CUT_TOKENS:
-                return True
+            if (count := len(self.encode_part(text[:length]))) > limit + CUT_TOKENS:
+                return count * len(text) // length
             length *= 2
-        return False
+        return None
 
     def conversation_note(self, messages: Sequence[Message], raw: bool, think: bool = False) -> str | None:
         """Where the model wasn't given the conversation as one would expect, how it was."""
         if len(messages) > 1 and not self.is_chat(raw):
-            why = "--raw skips the chat template, so the model" if raw else "This model has no chat template, so it"
-            return f"{why} continues the {len(messages)} messages as one text, with blank lines and no roles."
-        if think and self.encode_conversation(messages, raw, True) == self.encode_conversation(messages, raw, False):
-            return "--think changes nothing here: only a reasoning model's chat template has that switch."
+            how = f" continues the {len(messages)} messages as one text, with blank lines and no roles."
+            if raw:
+                return Note(Setting("raw"), " skips the chat template, so the model", how)
+            return f"This model has no chat template, so it{how}"
+        if think and self.render(messages, raw, True) == self.render(messages, raw, False):
+            return Note(Setting("think"), " changes nothing here: only a reasoning model's template has that switch.")
         return None
 
     def _with_opening(self, tokens: list[int]) -> list[int]:
@@ -127,14 +117,19 @@ class Tokenizer:
             for token, _ in takewhile(lambda each: each[1] is None, zip(sample.ids, sample.sequence_ids, strict=True))
         ]
 
-    def _encode_with(self, text: str, typed: list[str]) -> list[int]:
-        """Put the typed tokens back as plain text, while the template's own stay special.
+    def _escape(self, text: str, role: str) -> str:
+        pattern = self._control_pattern[role == "assistant"]
+        return pattern.sub(lambda typed: f"{MARK}{self._backend.token_to_id(typed[0])}.", text)
+
+    def _unescape(self, text: str) -> str:
+        return re.sub(rf"{MARK}(\d+)\.", lambda escaped: self._backend.id_to_token(int(escaped[1])), text)
+
+    def _encode_escaped(self, text: str) -> list[int]:
+        """Escaped control tokens become plain text, while the template's own stay special.
 
         The text is still encoded in one piece, since encoding its parts would add word marks at the joins.
         """
         encoding = self._backend.encode(text, add_special_tokens=False)
-        if not typed:
-            return list(encoding.ids)
         controls, between, position = [], [], 0
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             # An unknown character is also given a special token's id.
@@ -142,12 +137,9 @@ class Tokenizer:
                 controls.append(token)
                 between.append(text[position:start])
                 position = end
-        restored = [
-            re.sub(rf"{UNTYPED}(\d+)\.", lambda found: typed[int(found[1])], part)
-            for part in [*between, text[position:]]
-        ]
-        tokens = self._literal.encode(UNTYPED.join(restored), add_special_tokens=False).ids
-        gap, waiting = self._literal.token_to_id(UNTYPED), iter(controls)
+        restored = MARK.join(map(self._unescape, [*between, text[position:]]))
+        tokens = self._literal.encode(restored, add_special_tokens=False).ids
+        gap, waiting = self._literal.token_to_id(MARK), iter(controls)
         return [next(waiting) if token == gap else token for token in tokens]
 
     @cached_property
@@ -177,7 +169,7 @@ class Tokenizer:
         """A copy that reads no control token, and has one token more, to hold the place of a real one."""
         literal = tokenizers.Tokenizer.from_str(self._backend.to_str())
         literal.add_special_tokens([added.content for added in self._control_tokens.values() if not added.special])
-        literal.add_tokens([tokenizers.AddedToken(UNTYPED, normalized=False)])
+        literal.add_tokens([tokenizers.AddedToken(MARK, normalized=False)])
         literal.encode_special_tokens = True
         return literal
 
@@ -185,6 +177,14 @@ class Tokenizer:
     def token_bytes(self) -> list[bytes | None]:
         """The bytes that each id stands for in mid-text, a word mark being a space. None for a hidden token."""
         return vocabulary.token_bytes(self._backend)
+
+    def bytes_of(self, token: int) -> bytes:
+        """A hidden token has none, nor has an id by which a model pads its vocabulary."""
+        return (self.token_bytes[token] if token < len(self.token_bytes) else None) or b""
+
+    def special(self, token: int) -> str:
+        """How a token that adds no text is spelled."""
+        return "" if self.bytes_of(token) else self._backend.id_to_token(token) or ""
 
     def decode(self, tokens: Sequence[int], raw: bool = True) -> str:
         """The text that `stream` gives."""
@@ -194,18 +194,19 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         """One token on its own, for showing a guess or an alternative."""
         try:
-            return _spelled(self.token_bytes, token).decode() or self._backend.id_to_token(token) or ""
+            return self.bytes_of(token).decode() or self.special(token)
         except UnicodeDecodeError:
             return "⟨part of a character⟩"
 
-    def stream(self, raw: bool = True) -> "TextStream":
-        return TextStream(self._backend, self.token_bytes, begins_text=self.is_chat(raw))
+    def stream(self, raw: bool = True, after: Sequence[int] = ()) -> "TextStream":
+        """`after` is the prompt. If that ends inside a character, the stream's text begins with the whole of it."""
+        return TextStream(self, self.is_chat(raw), b"".join(map(self.bytes_of, after[-3:])))
 
     def largest_needed_id(self) -> int:
         """A model needs an embedding for each id up to this one. Unused added tokens may lie beyond."""
         try:
             greeting = self.encode_conversation([Message(role="user", content="Hi")])
-        except UserError:  # the template is broken, but --raw still works
+        except UserError:  # the template is broken, but a raw prompt still works
             greeting = []
         ordinary = (token for token in self._backend.get_vocab(False).values() if self.token_bytes[token])
         return max([*greeting, *ordinary])
@@ -219,29 +220,17 @@ class Tokenizer:
 class TextStream:
     """Turns tokens into text as they come, holding back a character until all its bytes are in."""
 
-    def __init__(self, backend: Any, token_bytes: list[bytes | None], begins_text: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, begins_text: bool, before: bytes) -> None:
         """A chat's answer begins a text, where a word mark may stand for no space. A continuation doesn't."""
-        self._backend, self._token_bytes, self._at_start = backend, token_bytes, begins_text
+        self._tokenizer, self._at_start, self.special = tokenizer, begins_text, tokenizer.special
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder.decode(before)
 
     def add(self, token: int, last: bool = False) -> str:
-        spelled = _spelled(self._token_bytes, token)
+        spelled = self._tokenizer.bytes_of(token)
         if self._at_start and spelled:
             self._at_start = False
             if spelled.startswith(b" "):
-                alone = self._backend.decode([token])
+                alone = self._tokenizer.pretrained.backend_tokenizer.decode([token])
                 spelled = b" " * (len(alone) - len(alone.lstrip(" "))) + spelled.lstrip(b" ")
         return self._decoder.decode(spelled, final=last)
-
-    def special(self, token: int) -> str:
-        """How a token that adds no text is spelled."""
-        return "" if _spelled(self._token_bytes, token) else self._backend.id_to_token(token) or ""
-
-
-def _spelled(token_bytes: list[bytes | None], token: int) -> bytes:
-    """A model's vocabulary may be padded beyond its tokenizer's."""
-    return (token_bytes[token] if token < len(token_bytes) else None) or b""
-
-
-def _joined(messages: Sequence[Message]) -> str:
-    return "\n\n".join(message.content for message in messages)

@@ -30,10 +30,9 @@ def test_a_system_message_is_added_only_where_there_is_none():
         ([HI, {"role": "tool", "content": "7"}, HI], "Turn 2 has the role 'tool'. Use system, user or assistant"),
         ([{"role": ["user"], "content": "7"}], r"Turn 1 has the role \['user'\]"),
         ([{"content": "7"}], "Turn 1 has no role"),
-        ([HI, {"role": "assistant", "content": None}, HI], "Turn 2's content isn't text. Give it as one string"),
+        ([HI, {"role": "user", "content": None}], "Turn 2's content isn't text. Give it as one string"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "Turn 1's content isn't text.*'image_url'. Remove"),
-        ([HI, {"role": "system", "content": "Hello"}], "Turn 2, the last, is not the user's"),
-        ([HI, *[{"role": "assistant", "content": "Hello"}] * 2], "Turn 3, the last, is not the user's"),
+        ([{"role": "assistant", "content": "Hello"}], "The prompt is empty"),
         ([HI, {"role": "user", "content": ""}], "Turn 2 is empty"),
     ],
 )

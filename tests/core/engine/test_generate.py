@@ -71,8 +71,8 @@ def test_the_answer_continues_a_last_turn_of_its_own():
         chat = [question, {"role": "assistant", "content": start}]
         assert start + generate(pair, chat, max_new_tokens=20 - len(start)).text == whole
         assert start + race(pair, chat, max_new_tokens=20 - len(start)).autoregressive.text == whole
-    with pytest.raises(UserError, match="nor the start of an answer"):
-        generate(pair, chat[1:])
+    with pytest.raises(UserError, match="The prompt is empty"):
+        race(pair, chat[1:])
 
 
 def test_a_drafters_state_outlives_a_request_for_its_owner_alone(monkeypatch):

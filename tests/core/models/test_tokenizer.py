@@ -130,7 +130,7 @@ def test_a_model_without_a_template_continues_the_text_and_says_so(build):
     )
     assert tokenizer.conversation_note(messages[1:], False) is None
     assert Tokenizer(build()).conversation_note(messages, False) is None
-    assert "--raw" in Tokenizer(build()).conversation_note(messages, True)
+    assert "raw skips" in Tokenizer(build()).conversation_note(messages, True)
 
 
 @pytest.mark.parametrize(("text", "raw"), [("one", True), ("<s>one", True), ("one", False), ("<s>one", False)])
@@ -186,7 +186,7 @@ def test_both_lanes_are_told_the_same_time():
     ("template", "roles", "message"),
     [
         (None, "system user", r"Turn 1 is a system message.*Roles must alternate.*first user message"),
-        (None, "user user", r"Turn 2 has the role user, where .* expects assistant.*take turns"),
+        (None, "user user", r"Turn 2 has the role user, where .* expects assistant.*alternate, after"),
         (None, "assistant user", r"Turn 1 has the role assistant, where .* expects user"),
         (None, "user assistant system user", r"Turn 3 has the role system"),
         (
@@ -196,7 +196,7 @@ def test_both_lanes_are_told_the_same_time():
         ),
         ("{{ messages[0].content }}", "user assistant user", "leaves out turn 2"),
         ("{{ raise_exception('Too long') if messages[2] }}", "user assistant user", "at turn 3: “Too long”"),
-        ("{% if %}", "user", "fails on any prompt.*--raw"),
+        ("{% if %}", "user", "fails on any prompt.*use raw"),
     ],
 )
 def test_a_templates_refusal_names_the_turn_and_the_fix(template, roles, message):
@@ -373,7 +373,7 @@ def test_a_huge_conversation_is_refused_without_being_tokenized(call, prompt, se
     tokenizer._backend = meter = Meter(tokenizer._backend)
     if not is_templated:  # otherwise only the template knows whether it keeps that text
         monkeypatch.setattr("core.models.chat.render", lambda *_: pytest.fail("templated"))
-    with pytest.raises(UserError, match=r"has ([\d,]{9} characters|more turns).* holds 4,096 tokens"):
+    with pytest.raises(UserError, match=r"takes (about|at least) [\d,]{7,9} tokens, .* holds 4,096 tokens"):
         call(replace(wordy_pair(), tokenizer=tokenizer), prompt, **settings)
     assert meter.longest <= 2 * LONG_TEXT
 
