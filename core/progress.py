@@ -1,13 +1,10 @@
 """How long work says what it is doing."""
 
-import re
-import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-FIGURE = re.compile(r"[\d.,]+ ([MG]B|s)\b")  # a size or a time
+from tqdm import tqdm
 
 
 @dataclass(frozen=True)
@@ -24,28 +21,10 @@ def silent(_: Progress) -> None:
 
 
 @contextmanager
-def on_terminal() -> Iterator[Report]:
-    """A line on stderr for each stage, redrawn as its figures change. Silent unless stderr is a terminal."""
-    stream, shown = sys.stderr, ""
-    if not (stream and stream.isatty()):
-        yield silent
-        return
-
-    def report(update: Progress) -> None:
-        nonlocal shown
-        line = "".join(filter(str.isprintable, update.message))
-        if FIGURE.sub("", line) != FIGURE.sub("", shown):
-            print(f"\n{line}" if shown else line, end="", file=stream, flush=True)
-        elif line != shown:
-            width = shutil.get_terminal_size().columns - 1  # a line that wraps can't be redrawn
-            print(f"\r{line.ljust(len(shown))[-width:]}", end="", file=stream, flush=True)
-        shown = line
-
-    try:
-        yield report
-    finally:
-        if shown:
-            print(file=stream, flush=True)
+def status_line() -> Iterator[Report]:
+    """Show the latest message on stderr, if that is a terminal."""
+    with tqdm(bar_format="{desc}", disable=None, leave=False) as line:
+        yield lambda update: line.set_description_str("".join(filter(str.isprintable, update.message)))
 
 
 def size_text(size: float) -> str:

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.backends.base import MAX_K, MAX_WIDTH, PREFILL_CHUNK, Feed, LanguageModel, Logits, Sequence, UnsupportedError
-from core.backends.uncached import read_afresh
 
 WIDTHS = (*range(2, MAX_K + 2), MAX_WIDTH // 2, MAX_WIDTH)  # each at most twice the one before
 SAMPLE = (
@@ -16,7 +15,6 @@ SAMPLE = (
 )
 PROMPT_TOKENS = 30  # so that the passes cross a block boundary
 FEW = 4
-NEAR = 40  # a real draft has the target's token among this many of its own 99 times in 100
 MAX_DIVERGENCE = 0.25  # rounding stays far below this, and a corrupt cache goes far above
 
 
@@ -82,14 +80,6 @@ def prefill_resumes_anywhere(model: LanguageModel, sample: list[int]) -> bool:
             if not np.array_equal(model.forward([Feed(sequence, tokens[cut:], 2, is_prompt=True)])[0], whole):
                 return False
     return True
-
-
-def draft_is_useless(target: LanguageModel, draft: LanguageModel, sample: list[int]) -> bool:
-    """Whether the draft knows nothing of what the target writes. A race would have to read its prompt to find out."""
-    tokens = sample[: min(target.max_context, draft.max_context)]
-    choices, guessed = (read_afresh(model, tokens, len(tokens)) for model in (target, draft))
-    near_misses = np.argpartition(guessed, -min(NEAR, draft.vocabulary))[:, -NEAR:]
-    return bool((near_misses == choices.argmax(axis=1)[:, None]).any(axis=1).mean() < 0.05)
 
 
 def _repeated(sample: list[int], length: int) -> list[int]:

@@ -3,19 +3,20 @@
 import statistics
 import time
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from core.backends.base import MAX_K, MAX_WIDTH, Feed, LanguageModel, Sequence
+from core.backends.base import MAX_K, MAX_WIDTH, Feed, LanguageModel, Sequence, chunks
 
 WIDTHS = (1, 2, 4, 6, 8, 10, 12, 13, MAX_K + 1)  # OpenVINO's kernels take a step up after 12
 WIDE = (MAX_WIDTH // 2, MAX_WIDTH)  # these take long, and so vary little: each is timed once
-DRAFT_WIDTH = 4  # nodes that the draft reads in a pass: this many cost it little more than one
+DRAFT_WIDTH = 4  # nodes that the draft expands in a pass: this many cost it little more than one
 SHARED_DRAFT_WIDTH = 8  # the same, for all the requests of a batch together
-SHORT, LONG = 64, 1024  # tokens of context
+SHORT, LONG = 64, 576  # tokens of context. A longer one would show more, but its prefill delays the first start
 REPEATS = 5
 NOISY = 0.12  # plain passes that stray this far from their median, on average, were timed on a busy machine
 CLEARLY_FASTER = 0.98  # side by side, the median ratio of two passes strays by about 1.5%
@@ -45,7 +46,7 @@ class Costs(BaseModel):
 
     @property
     def widest(self) -> int:
-        """A request's most rows. A shared pass stays within the widths that were measured, since more are dear."""
+        """A request's most rows. A shared pass stays within the widths that were measured, as more cost much."""
         return max(1, len(self.by_width) // self.requests)
 
     @property
@@ -71,7 +72,7 @@ class Costs(BaseModel):
     def shared_by(self, requests: int) -> "Costs":
         """One request's share, when this many like it fill each pass. A change of width it pays for alone."""
         rows = [min(width * requests, len(self.by_width)) for width in range(1, len(self.by_width) + 1)]
-        # The first of a round's draft passes also reads the tokens that were kept: two or so for each request.
+        # The first of a round's draft passes also takes the tokens that were kept: two or so for each request.
         draft = (self.draft + 2 * self.draft_prefill * (requests - 1)) / requests
         by_width = tuple(self.by_width[count - 1] / requests for count in rows)
         return self.model_copy(update={"by_width": by_width, "draft": draft, "requests": requests})
@@ -86,9 +87,9 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
     ratios: dict[str | int, list[float]] = defaultdict(list)
     plain_passes: list[float] = []
     with ExitStack() as stack:
-        sequence = stack.enter_context(closing(target.open(long + WIDTHS[-1])))
-        drafted = stack.enter_context(closing(draft.open(long + WIDTHS[-1], exact=False))) if draft else None
-        _seconds(sequence, 0, short, is_prompt=True)
+        # The long context is really computed: pages that were never written all share one, which is always in cache.
+        sequence, far = (stack.enter_context(_prefilled(target, length)) for length in (short, long))
+        drafted = [stack.enter_context(_prefilled(draft, length)) for length in (short, long) if draft]
         for _ in range(REPEATS):
             before = _steady(sequence, short, 1)
             changed, steady = zip(*([_seconds(sequence, short, w) for _ in range(2)] for w in WIDTHS[1:]), strict=True)
@@ -102,13 +103,12 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
             after = _steady(sequence, short, 1)
             plain_passes += [before, after]
             ratios["padded"].append(after / _steady(sequence, short, 1, exact=False))
-            if target.can_skip_ahead:
-                seconds["attention"] = _attention(sequence, short, long, 8) / 8
+            seconds["attention"] = (_steady(far, long, 8) - _steady(sequence, short, 8)) / (long - short) / 8
             if drafted:
-                seconds["draft_prefill"] = _seconds(drafted, 0, short, is_prompt=True) / short
-                seconds["draft"] = _steady(drafted, short, DRAFT_WIDTH, exact=False)
-                if drafted.model.can_skip_ahead:
-                    seconds["draft_attention"] = _attention(drafted, short, long, DRAFT_WIDTH)
+                seconds["draft_prefill"] = _seconds(drafted[0], 0, short, is_prompt=True) / short
+                seconds["draft"] = _steady(drafted[0], short, DRAFT_WIDTH, exact=False)
+                slower = _steady(drafted[1], long, DRAFT_WIDTH, exact=False) - seconds["draft"]
+                seconds["draft_attention"] = slower / (long - short)
             for name, taken in [*timings, *seconds.items()]:
                 ratios[name].append(max(0.0, taken / ((before + after) / 2)))
         for width in wide:  # a row costs no more than in a narrower pass, so more than that is noise
@@ -123,11 +123,14 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
     return Costs.model_validate({"by_width": by_width, "noise": noise, **typical})
 
 
+def is_reliable(costs: Costs) -> bool:
+    return costs.noise <= NOISY
+
+
 def cheapest_width(target: LanguageModel) -> int:
     """The rows that a plain pass should have. On Ice Lake, OpenVINO takes 5% longer over one than over two."""
     context = min(SHORT, target.max_context // 2)
-    with closing(target.open(context + 2)) as sequence:
-        _seconds(sequence, 0, context, is_prompt=True)
+    with _prefilled(target, context) as sequence:
         ratios = [
             _steady(sequence, context, 2, exact=False) / _steady(sequence, context, 1, exact=False)
             for _ in range(3 * REPEATS)
@@ -135,9 +138,12 @@ def cheapest_width(target: LanguageModel) -> int:
     return 2 if statistics.median(ratios) < CLEARLY_FASTER else 1
 
 
-def _attention(sequence: Sequence, short: int, long: int, width: int) -> float:
-    """What each token of context adds to a pass."""
-    return (_steady(sequence, long, width) - _steady(sequence, short, width)) / (long - short)
+@contextmanager
+def _prefilled(model: LanguageModel, length: int) -> Iterator[Sequence]:
+    with closing(model.open(min(length + MAX_WIDTH, model.max_context))) as sequence:
+        for chunk in chunks([1] * length, model.prefill_chunk):
+            model.forward([Feed(sequence, chunk, is_prompt=True)])
+        yield sequence
 
 
 def _steady(sequence: Sequence, context: int, width: int, exact: bool = True) -> float:
@@ -149,7 +155,7 @@ def _steady(sequence: Sequence, context: int, width: int, exact: bool = True) ->
 
 
 def _seconds(sequence: Sequence, context: int, width: int, is_prompt: bool = False) -> float:
-    sequence.length = context  # what the cache holds makes no difference to the time
+    sequence.roll_back(context)
     feed = Feed(sequence, [1] * width, 1 if is_prompt else width, is_prompt)
     began = time.perf_counter()
     sequence.model.forward([feed])

@@ -1,12 +1,21 @@
-"""The library's way in."""
+"""Building a pair: prepare both models, load each on its backend, and measure what their passes cost."""
 
+import threading
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from core.errors import UserError
-from core.models.pair import ON_OPENVINO, Pair
+from core import machine
+from core.errors import Setting, UserError
+from core.models import costs
+from core.models.costs import Costs
+from core.models.pair import Pair
+from core.models.setup import Setup
 from core.models.spec import PairSpec, choose_models
-from core.progress import Report, on_terminal
+from core.models.store.measurements import remembered
+from core.progress import Progress, Report, status_line
+
+OPENVINO_VARIANT = "openvino"  # of a pair, with neither model fused. Other variants are named by their precision
+_loading_variant = threading.Lock()
 
 
 def load_pair(
@@ -19,42 +28,110 @@ def load_pair(
 ) -> Pair:
     """Load a preset, or the models named, downloading and converting them the first time.
 
-    The options are precision, draft_precision, device, threads, max_context, kernels, draft_kernels and
-    trust_remote_code.
-    Progress goes to `report`, or else to stderr if that is a terminal.
+    The options are the other fields of `PairSpec`. Progress goes to `report`, or else to stderr if that is a terminal.
     """
-    with on_terminal() as show:
-        return load_spec(PairSpec(*choose_models(pair, target, draft), **options), report or show)
+    spec = PairSpec(*choose_models(pair, target, draft), **options)
+    if report:
+        return load_spec(spec, report)
+    with status_line() as show:
+        return load_spec(spec, show)
+
+
+def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, timed: bool = True) -> Pair:
+    """With `target_of`, share that pair's target instead of loading it again. Unless `timed`, costs are guessed."""
+    # These are slow to import, and the server's process and a replay don't need them.
+    from core.backends.openvino.openvino_core import VERSION, processor_name
+    from core.backends.openvino.paged import PagedModel
+    from core.models.selection import Loaded, ModelLoader
+    from core.models.store.prepare import prepare_pair
+
+    processor, prepared = processor_name(spec.device.upper()), prepare_pair(spec, report)
+    spec, notes = prepared.spec, list(prepared.notes)
+    loader = ModelLoader(spec, prepared.target, prepared.tokenizer, True, report, notes)
+    target = (
+        Loaded(target_of.target, target_of.setup.target, target_of.setup.path_reason) if target_of else loader.load()
+    )
+    tokenizer = prepared.draft_tokenizer or prepared.tokenizer
+    draft = prepared.draft and ModelLoader(spec, prepared.draft, tokenizer, False, report, notes).load()
+    model, is_exact = target.model, target.model.exact_width is not None
+    if not is_exact:
+        notes.append("Logits depend slightly on a pass's width here, so the texts can part at a near tie.")
+
+    def measure() -> Costs:
+        report(Progress("Measuring what passes cost on this machine"))
+        return costs.measure(model, draft.model if draft else None)
+
+    key = (processor, loader.threads, VERSION, loader.dynamic_quantization, target.info, model.exact_width)
+    if is_exact and isinstance(model, PagedModel) and not target_of:  # a spare row changes no logit
+        model.least_width = remembered(("cheapest width", key), lambda: costs.cheapest_width(model), Literal[1, 2])
+    measured = Costs()
+    if timed:  # Costs choose the widths of passes. Where a width can tip a tie, new costs would change a seed's text.
+        measured = remembered((key, draft and draft.info), measure, Costs, not is_exact, costs.is_reliable)
+    if target_of:  # two drafts are compared fairly only if their policies see the same target
+        measured = target_of.costs.model_copy(update=measured.model_dump(include=costs.OF_THE_DRAFT))
+    setup = Setup(
+        target=target.info,
+        draft=draft.info if draft else None,
+        device=spec.device.upper(),
+        processor=processor,
+        system=machine.system_name(),
+        threads=loader.threads,
+        openvino=VERSION.split("-")[0],
+        bit_identical=is_exact,
+        exact_overhead=round(max(0.0, measured.padded - 1), 2) if isinstance(model, PagedModel) else 0,
+        pass_costs=[round(cost, 2) for cost in measured.by_width] if timed else [],
+        path_reason=target.why,
+        draft_path_reason=draft.why if draft else "",
+        came_converted=prepared.target.came_converted,
+        notes=notes,
+    )
+    return Pair(
+        target=model,
+        draft=draft.model if draft else None,
+        tokenizer=prepared.tokenizer,
+        stop_tokens=prepared.target.stop_tokens | ({prepared.tokenizer.pretrained.eos_token_id} - {None}),
+        setup=setup,
+        costs=measured,
+        spec=spec,
+        draft_tokenizer=prepared.draft_tokenizer,
+        repetition_penalty=prepared.target.repetition_penalty,
+        generation_config=prepared.target.generation_config,
+    )
 
 
 def variant(pair: Pair, name: str | None, report: Report) -> Pair:
     """The pair's target at another precision, or both its models on OpenVINO. They are loaded the first time."""
-    if name is None or pair.is_variant(name):
+    if name is None or _is_variant(pair, name):
         return pair
     if name not in pair.variants:
-        pair.variants[name] = _on_openvino(pair, report) if name == ON_OPENVINO else _at_precision(pair, name, report)
+        with _loading_variant:
+            pair.variants[name] = pair.variants.get(name) or _load_variant(pair, name, report)
     return pair.variants[name]
 
 
-def _on_openvino(pair: Pair, report: Report) -> Pair:
-    """For a fixed K, which needs no costs."""
-    if pair.setup.target.kernels == "fused":
-        return load_spec(replace(pair.spec, kernels="auto", draft_kernels="standard"), report, timed=False)
-    spec = replace(pair.spec, draft_kernels="standard", check_memory=False)  # it would count the target again
-    return load_spec(spec, report, target_of=pair, timed=False)
+def needs_another_target(pair: Pair, name: str | None) -> bool:
+    """Whether that variant would take minutes and gigabytes to load."""
+    if name is None or name in pair.variants or _is_variant(pair, name):
+        return False
+    return name != OPENVINO_VARIANT or pair.setup.target.kernels == "fused"
 
 
-def _at_precision(pair: Pair, precision: str, report: Report) -> Pair:
-    other = load_spec(replace(pair.spec, precision=precision, draft=None, draft_precision=None), report)
-    if other.setup.target.precision != precision:
-        raise UserError(
-            f"{pair.setup.target.name} came converted to {pair.setup.target.precision.upper()}, so it has no "
-            f"{precision.upper()} weights. Give its transformers original as --target."
-        )
+def _is_variant(pair: Pair, name: str) -> bool:
+    target, draft = pair.setup.target, pair.setup.draft
+    if name == OPENVINO_VARIANT:
+        return all(model.kernels != "fused" for model in (target, draft) if model)
+    return name == target.precision
+
+
+def _load_variant(pair: Pair, name: str, report: Report) -> Pair:
+    spec, target = pair.spec, pair.setup.target
+    if name == OPENVINO_VARIANT:  # it serves a fixed K, which needs no costs
+        if target.kernels == "fused":
+            return load_spec(replace(spec, kernels="auto", draft_kernels="standard"), report, timed=False)
+        spec = replace(spec, draft_kernels="standard", check_memory=False)  # it would count the target again
+        return load_spec(spec, report, target_of=pair, timed=False)
+    other = load_spec(replace(spec, precision=name, draft=None, draft_precision=None), report)
+    if other.setup.target.precision != name:
+        lack = f"{target.name} came converted to {target.precision.upper()}, so it has no {name.upper()} weights."
+        raise UserError(f"{lack} Give its transformers original as ", Setting("target"), ".")
     return other
-
-
-def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, timed: bool = True) -> Pair:
-    from core.models.compiler import compile_pair  # imports OpenVINO, which the server and a replay don't need
-
-    return compile_pair(spec, report, target_of, timed)

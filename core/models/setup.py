@@ -2,26 +2,34 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator
+
+from core.errors import Message
 
 Count = Annotated[int, Field(ge=0, lt=2**48)]
+# pydantic would make a plain string of a Message, and front ends could no longer word its settings.
+Note = Annotated[str, WrapValidator(lambda text, check: text if isinstance(text, Message) else check(text))]
 
 
-class Fact(BaseModel):
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class ModelInfo(Fact):
+Fact = Frozen
+
+
+class ModelInfo(Frozen):
     name: str
     parameters: Count
     precision: str
     kernels: str
     weights_bytes: Count
     max_context: Count
+    context_limit: Count | None = None  # the model's own, past which `max_context` can't be raised
     cache_bytes_per_token: Count
 
 
-class Setup(Fact):
+class Setup(Frozen):
     """The models and the machine."""
 
     target: ModelInfo
@@ -34,7 +42,7 @@ class Setup(Fact):
     bit_identical: bool  # the check at load found logits independent of a pass's width
     exact_overhead: float = Field(default=0, ge=0)  # the share by which exact mode slows a plain pass
     pass_costs: list[float] = []  # if measured: the target's time for one row, two rows and so on, in plain passes
-    path_reason: str = ""  # why the target runs on the kernels that it does; it follows "because"
-    draft_path_reason: str = ""
+    path_reason: Note = ""  # why the target runs on the kernels that it does; it follows "because"
+    draft_path_reason: Note = ""
     came_converted: bool = False  # the target then has no weights of another precision
-    notes: list[str] = []
+    notes: list[Note] = []

@@ -1,10 +1,10 @@
 """Which models to race, and how to run them."""
 
+import platform
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from core.errors import UserError
-from core.models.platforms import Execution, choose_execution
+from core.errors import Setting, UserError
 
 PRECISIONS = ("int8", "int4", "fp16", "fp32")
 KERNELS = ("auto", "standard", "integer", "stateful", "fused")
@@ -58,28 +58,31 @@ class PairSpec:
     draft_kernels: str = "auto"
 
     def __post_init__(self) -> None:
-        for precision in (self.precision, self.draft_precision or self.precision):
-            if precision not in PRECISIONS:
-                raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
-        if self.kernels not in KERNELS:
-            raise UserError(f"kernels must be one of {', '.join(KERNELS)}, not {self.kernels!r}.")
-        if self.draft_kernels not in DRAFT_KERNELS:
-            raise UserError(f"draft-kernels must be one of {', '.join(DRAFT_KERNELS)}, not {self.draft_kernels!r}.")
-        if self.threads is not None and self.threads < 1:
-            raise UserError(f"threads must be 1 or more, not {self.threads}.")
-        if self.max_context < MIN_CONTEXT:
-            raise UserError(f"max-context must be {MIN_CONTEXT} or more, not {self.max_context}.")
-        choose_execution(self.device)  # refuses a device that can't race
+        choices = {"precision": PRECISIONS, "kernels": KERNELS, "draft_kernels": DRAFT_KERNELS}
+        for name, allowed in (choices | ({"draft_precision": PRECISIONS} if self.draft_precision else {})).items():
+            if (given := getattr(self, name)) not in allowed:
+                raise UserError(Setting(name), f" must be one of {', '.join(allowed)}, not {given!r}.")
+        for name, least in (("threads", 1), ("max_context", MIN_CONTEXT)):
+            if (given := getattr(self, name)) is not None and given < least:
+                raise UserError(Setting(name), f" must be {least} or more, not {given}.")
+        if self.device.upper().startswith("NPU"):
+            cause = "An NPU runs only fixed shapes, and a race needs passes of any width."
+            raise UserError(f"{cause} Use ", Setting("device", "CPU"), " or GPU.")
 
     @property
-    def execution(self) -> Execution:
-        return choose_execution(self.device, self.kernels)
+    def on_cpu(self) -> bool:
+        return self.device.upper() == "CPU"
+
+    @property
+    def on_x86(self) -> bool:
+        """Only there were OpenVINO's settings tuned. Elsewhere its plugin chooses the precision."""
+        return self.on_cpu and platform.machine().lower() in ("x86_64", "amd64")
 
 
 def choose_models(pair: str | None, target: str | None, draft: str | None) -> tuple[str, str | None]:
     """A preset's models, or those named. A target named alone has no draft, and lookup drafts for it."""
     if pair is not None and pair not in PRESETS:
-        raise UserError(f"No pair is called {pair!r}. Choose {', '.join(PRESETS)}, or give --target and --draft.")
+        raise UserError(f"No pair is called {pair!r}. Choose {', '.join(PRESETS)}, or give ", Setting("target"), ".")
     preset = PRESETS[pair or "default"]
     if draft is None and (target is None or pair is not None):
         draft = preset.draft

@@ -35,7 +35,7 @@ class Span(NamedTuple):
     blocks: list[int]
 
 
-class Row(NamedTuple):
+class SequenceSlot(NamedTuple):
     sequence: Sequence
     slot: int
 
@@ -59,9 +59,9 @@ class Layout:
 
     spans: list[Span] = field(default_factory=list)
     repeats: list[tuple[int, Span]] = field(default_factory=list)  # each with the index of the row that it repeats
-    rows: dict[Row, int] = field(default_factory=dict)
-    tips: dict[Row, BranchBlocks] = field(default_factory=dict)  # the last row so far in each branch
-    places: dict[Row, tuple[int, int]] = field(default_factory=dict)  # where the rows off a trunk are written
+    rows: dict[SequenceSlot, int] = field(default_factory=dict)
+    tips: dict[SequenceSlot, BranchBlocks] = field(default_factory=dict)  # the last row so far in each branch
+    places: dict[SequenceSlot, tuple[int, int]] = field(default_factory=dict)  # where the rows off a trunk are written
 
 
 class CopyOnWrite:
@@ -71,14 +71,14 @@ class CopyOnWrite:
         self._branches = [BranchBlocks(list(range(start, start + BRANCH_BLOCKS))) for start in starts]
         self._saved: dict[Sequence, dict[int, list[NDArray[Any]]]] = defaultdict(dict)  # keys and values off the trunk
 
-    def add(self, layout: Layout, row: Row, token: int, blocks: list[int]) -> bool:
+    def add(self, layout: Layout, row: SequenceSlot, token: int, blocks: list[int]) -> bool:
         """Give a row its span, unless it has to wait for the next pass. `blocks` are its sequence's own."""
         on_trunk, branch = row.sequence.branch(row.slot)
         position = on_trunk + len(branch) - 1
         if position >= row.sequence.capacity:
             raise ValueError("More tokens than the sequence reserved.")
         if branch:
-            parent = Row(row.sequence, row.sequence.parents[row.slot])
+            parent = SequenceSlot(row.sequence, row.sequence.parents[row.slot])
             private = layout.tips.pop(parent, None) or self._fill(layout, row.sequence, on_trunk, branch[:-1], blocks)
             if not private:
                 return False
@@ -115,7 +115,7 @@ class CopyOnWrite:
         """Free blocks, holding all that comes before a new row in them."""
         start = on_trunk - on_trunk % BLOCK
         slots = [*range(start, on_trunk), *ancestors]
-        pending = [slot for slot in slots if Row(sequence, slot) in layout.rows]
+        pending = [slot for slot in slots if SequenceSlot(sequence, slot) in layout.rows]
         if len(layout.tips) == BRANCHES or (pending and not self._can_repeat):
             return None
         private = self._branches[len(layout.tips)]
@@ -129,7 +129,7 @@ class CopyOnWrite:
         for position, slot in enumerate(slots[written - start :], written):
             block, row = private.place(position)
             if slot in pending:
-                layout.repeats.append((layout.rows[Row(sequence, slot)], Span([0], row, [block])))
+                layout.repeats.append((layout.rows[SequenceSlot(sequence, slot)], Span([0], row, [block])))
             else:
                 self._restore(sequence, slot, block, row)
         return private

@@ -12,6 +12,7 @@ from core.backends.base import UnsupportedError
 from core.backends.openvino import MODEL_FILE
 from core.backends.openvino.openvino_core import openvino_core
 from core.backends.quantization import Floats
+from core.errors import UserError
 
 PAGED_INPUTS = {
     "input_ids",
@@ -34,9 +35,20 @@ def read_paged(folder: Path, paddable: bool = False) -> ov.Model:
     names = {port.any_name for port in graph.inputs if "_cache." not in port.any_name}
     if graph.get_sinks() or names != PAGED_INPUTS:
         raise UnsupportedError("the model keeps state that paged attention doesn't cover")
-    _gather_before_head(graph)
+    if not _gather_before_head(graph, axis=0):
+        raise UnsupportedError("the model's output projection was not found")
     if paddable:
         _pad_attention(graph)
+    graph.validate_nodes_and_infer_types()
+    return graph
+
+
+def read_stateful(folder: Path) -> ov.Model:
+    """Read a model as it is, but with `logit_rows` too."""
+    graph = openvino_core().read_model(folder / MODEL_FILE)
+    if not all("past_key_values" in variable.get_info().variable_id for variable in graph.get_variables()):
+        raise UserError(f"The model in {folder} has state that can't be rolled back. Choose an attention-only model.")
+    _gather_before_head(graph, axis=1)
     graph.validate_nodes_and_infer_types()
     return graph
 
@@ -61,27 +73,6 @@ def replace_matmuls(group: list[ov.Node], joint: ov.Output) -> None:
         node.output(0).replace(ops.squeeze(part, [1]).output(0) if is_flatter else part)
 
 
-def find_head(graph: ov.Model) -> ov.Node | None:
-    """The output projection."""
-    head = graph.get_results()[0].input_value(0).get_node()
-    while head.get_type_name() != "MatMul":
-        if not head.inputs():
-            return None
-        head = head.input_value(0).get_node()
-    return head
-
-
-def add_input(graph: ov.Model, name: str, shape: ov.PartialShape, kind: ov.Type) -> ov.Output:
-    parameter = ops.parameter(shape, kind, name=name)
-    parameter.output(0).set_names({name})
-    graph.add_parameters([parameter])
-    return parameter.output(0)
-
-
-def index_input(graph: ov.Model, name: str) -> ov.Output:
-    return add_input(graph, name, ov.PartialShape([-1]), ov.Type.i32)
-
-
 def weights_of(product: ov.Node) -> Floats:
     """As [output][input]."""
     weights = evaluate(product.input_value(1).get_node())
@@ -101,11 +92,14 @@ def evaluate(node: ov.Node) -> Floats:
     return first if kind == "Convert" else first * second[0] if kind == "Multiply" else first - second[0]
 
 
-def _gather_before_head(graph: ov.Model) -> None:
+def _gather_before_head(graph: ov.Model, axis: int) -> bool:
     """Projecting every prompt position onto the vocabulary would waste time and 200 KB a token."""
-    if (head := find_head(graph)) is None:
-        raise UnsupportedError("the model's output projection was not found")
-    _gather_rows(head.input(0), index_input(graph, "logit_rows"))
+    head = graph.get_results()[0]
+    while head.get_type_name() != "MatMul" and head.inputs():
+        head = head.input_value(0).get_node()
+    if found := bool(head.inputs()) and len(head.get_input_partial_shape(0)) > axis + 1:
+        _gather_rows(head.input(0), _index_input(graph, "logit_rows"), axis)
+    return found
 
 
 def _pad_attention(graph: ov.Model) -> None:
@@ -117,7 +111,7 @@ def _pad_attention(graph: ov.Model) -> None:
     of two, which costs a pass 2% more. Added here instead of at the model's input, its rows skip the
     matrix products, where the time goes.
     """
-    padded, real = index_input(graph, "attention_rows"), index_input(graph, "real_rows")
+    padded, real = _index_input(graph, "attention_rows"), _index_input(graph, "real_rows")
     for node in graph.get_ordered_ops():
         if node.get_type_name() == "PagedAttentionExtension":
             for query_key_or_value in node.inputs()[:3]:
@@ -126,5 +120,12 @@ def _pad_attention(graph: ov.Model) -> None:
                 _gather_rows(reader, real)
 
 
-def _gather_rows(port: ov.Input, rows: ov.Output) -> None:
-    port.replace_source_output(ops.gather(port.get_source_output(), rows, 0).output(0))
+def _gather_rows(port: ov.Input, rows: ov.Output, axis: int = 0) -> None:
+    port.replace_source_output(ops.gather(port.get_source_output(), rows, axis).output(0))
+
+
+def _index_input(graph: ov.Model, name: str) -> ov.Output:
+    parameter = ops.parameter([-1], ov.Type.i32, name=name)
+    parameter.output(0).set_names({name})
+    graph.add_parameters([parameter])
+    return parameter.output(0)

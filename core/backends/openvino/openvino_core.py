@@ -8,6 +8,8 @@ import openvino.opset13 as ops
 
 from core.errors import UserError
 
+VERSION: str = ov.get_version()
+
 
 @cache
 def openvino_core() -> ov.Core:

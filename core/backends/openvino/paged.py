@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from core.backends.base import Feed, LanguageModel, Logits, Sequence, UnsupportedError, usual_pool
 from core.backends.blocks import BLOCK
-from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES, CopyOnWrite, Layout, Pool, Row, Span
+from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES, CopyOnWrite, Layout, Pool, SequenceSlot, Span
 from core.backends.openvino.openvino_core import openvino_core
 
 # Dummies, which write to blocks that are never handed out.
@@ -22,8 +22,6 @@ RESERVED_BLOCKS = SPARE_BLOCKS + BRANCHES * BRANCH_BLOCKS
 
 
 class PagedModel(LanguageModel):
-    can_skip_ahead = True
-
     def __init__(self, graph: ov.Model, properties: dict[str, Any], max_context: int) -> None:
         try:
             compiled = openvino_core().compile_model(graph, "CPU", properties)
@@ -50,8 +48,8 @@ class PagedModel(LanguageModel):
         self._branches.release(sequence)
 
     def forward(self, feeds: list[Feed]) -> list[Logits]:
-        continued = iter(self._continue([feed for feed in feeds if not feed.is_prompt]))
-        return [self._read_prompt(feed) if feed.is_prompt else next(continued) for feed in feeds]
+        decoded = iter(self._decode([feed for feed in feeds if not feed.is_prompt]))
+        return [self._prefill(feed) if feed.is_prompt else next(decoded) for feed in feeds]
 
     def _allocate(self, compiled: ov.CompiledModel) -> list[Pool]:
         """One array for all the layers' keys and values that have the same shape."""
@@ -67,7 +65,7 @@ class PagedModel(LanguageModel):
                 self.request.set_tensor(name, ov.Tensor(layer, shared_memory=True))
         return pools
 
-    def _read_prompt(self, feed: Feed) -> Logits:
+    def _prefill(self, feed: Feed) -> Logits:
         """Joined form: the tokens as one span. Fastest for many tokens, but it rounds in its own way."""
         sequence, slots = feed.sequence, feed.sequence.extend(feed)
         if sequence.length > sequence.capacity:
@@ -76,14 +74,16 @@ class PagedModel(LanguageModel):
         span = Span(feed.tokens, slots.start, self.pool.blocks(sequence, slots.stop))
         return self._infer([span], list(range(len(slots)))[-feed.logits_to_keep :])
 
-    def _continue(self, feeds: list[Feed]) -> list[Logits]:
+    def _decode(self, feeds: list[Feed]) -> list[Logits]:
         """Split form: each token a span of its own, so that it is computed as if it came alone."""
         if not feeds:
             return []
-        waiting: deque[tuple[Row, int]] = deque()
+        waiting: deque[tuple[SequenceSlot, int]] = deque()
         wanted: list[int] = []
         for feed in feeds:
-            waiting += zip((Row(feed.sequence, slot) for slot in feed.sequence.extend(feed)), feed.tokens, strict=True)
+            waiting += zip(
+                (SequenceSlot(feed.sequence, slot) for slot in feed.sequence.extend(feed)), feed.tokens, strict=True
+            )
             wanted += range(len(waiting) - feed.logits_to_keep, len(waiting))
         exact = self._paddable and any(feed.sequence.exact for feed in feeds)
         widest = self.exact_width if exact and self.exact_width else math.inf  # wider passes are cut up

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from core.backends.openvino import MODEL_FILE
-from core.errors import UserError
+from core.errors import Setting, UserError
 from core.models.store.source import Source, read_json
 
 RECURRENT = re.compile(r"mamba|rwkv|recurrent|linear_attention|conv|ssm|xlstm|lfm2|falcon_h1|jamba|bamba|zamba")
@@ -61,7 +61,7 @@ def has_own_code(config: dict[str, Any]) -> bool:
 
 def require_trust(name: str, trust_remote_code: bool) -> None:
     if not trust_remote_code:
-        raise UserError(f"{name} runs code of its own. If you trust it, add --trust-remote-code.")
+        raise UserError(f"{name} runs code of its own. If you trust it, add ", Setting("trust_remote_code", True), ".")
 
 
 def _check_architecture(name: str, config: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ def _check_architecture(name: str, config: dict[str, Any]) -> None:
             f"Choose an attention-only model, {SUGGESTION}."
         )
     if "vision_config" in config or "audio_config" in config:
-        raise UserError(f"{name} is a multimodal {kind} model. Choose one that reads text alone, {SUGGESTION}.")
+        raise UserError(f"{name} is a multimodal {kind} model. Choose one that takes text alone, {SUGGESTION}.")
     heads = config.get("architectures") or ["ForCausalLM"]
     continues_text = any(head.endswith(("ForCausalLM", "LMHeadModel")) for head in heads)
     if stock_class(config):
@@ -141,7 +141,9 @@ def _check_unquantized(name: str, config: dict[str, Any]) -> None:
     if method != "bitnet" and not (method in ("gptq", "awq") and find_spec("gptqmodel")):
         raise UserError(
             f"{name} is already quantized, by {method}, and can't be converted here. "
-            "Give the model that it was made from; --precision int4 makes that as small."
+            "Give the model that it was made from; ",
+            Setting("precision", "int4"),
+            " makes that as small.",
         )
 
 

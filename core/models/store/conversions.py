@@ -117,6 +117,15 @@ def entries() -> list[Entry]:
     return [Entry(folder) for folder in sorted(store_root().glob("models/*")) if folder.is_dir()]
 
 
+def compiled_folder() -> Path:
+    """Where the fused pass's machine code is kept."""
+    return store_root() / "compiled"
+
+
+def remove_compiled() -> None:
+    shutil.rmtree(compiled_folder(), ignore_errors=True)
+
+
 def disk_advice(error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space"

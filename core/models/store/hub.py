@@ -16,7 +16,7 @@ from huggingface_hub.errors import (
     HfHubHTTPError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
-    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
 )
 from tqdm import tqdm
 
@@ -25,12 +25,12 @@ from core.errors import UserError
 from core.models.store.conversions import disk_advice
 from core.models.store.source import (
     CONVERTED_WEIGHTS,
-    GENERATION_FILES,
     Source,
     describe_converted,
     estimate_parameters,
     generation_file,
     inspect_folder,
+    local_folder,
     read_json,
     require_weights,
     weight_files,
@@ -46,12 +46,11 @@ DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPER
 class DownloadError(UserError):
     """A failure that says nothing against the model, so that what is already on disk may still be used."""
 
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(f"The download failed for {name}: {cause}")
 
-
-def inspect_hub(name: str) -> Source:
-    """Fetch a model's configuration and tokenizer, and size up its weights."""
+def inspect(name: str) -> Source:
+    """A model as it was given. Of one on the Hub, fetch the configuration and tokenizer, and size up the weights."""
+    if folder := local_folder(name):
+        return inspect_folder(name, folder)
     try:
         return _inspect_online(name)
     except DownloadError as error:
@@ -62,19 +61,16 @@ def inspect_hub(name: str) -> Source:
         return inspect_folder(name, folder)
 
 
+inspect_hub = inspect
+
+
 def fetch_generation_file(name: str) -> Path | None:
-    """The file with a model's generation config, from the Hub only if it isn't among the downloads."""
-    if (folder := _snapshot(name)) and _is_complete(folder):
+    """The file with a model's generation config, from the Hub only if its small files aren't among the downloads."""
+    folder = local_folder(name) or _snapshot(name)
+    if folder and any(TOKENIZER_FILE.fullmatch(file.name) for file in folder.iterdir()):
         return generation_file(folder)
-    with suppress(UserError), _plain_errors(name):
-        for file in GENERATION_FILES:
-            found = try_to_load_from_cache(name, file)  # neither a path nor None where it is known not to exist
-            if found is None:
-                HfApi().model_info(name, timeout=3)  # fails at once offline, where a download would keep trying
-                with suppress(RemoteEntryNotFoundError):
-                    found = hf_hub_download(name, file)
-            if isinstance(found, str):
-                return Path(found)
+    with suppress(UserError):
+        return generation_file(_inspect_online(name, patience=3).folder)
     return None
 
 
@@ -113,9 +109,9 @@ def _is_complete(snapshot: Path) -> bool:
     return True
 
 
-def _inspect_online(name: str) -> Source:
+def _inspect_online(name: str, patience: float = 20) -> Source:
     with _plain_errors(name):
-        info = HfApi().model_info(name, timeout=20)
+        info = HfApi().model_info(name, timeout=patience)  # fails at once offline, where a download would retry
         files = [sibling.rfilename for sibling in info.siblings or []]
         weights = [file for file in require_weights(name, files) if file != MODEL_FILE]
         folder = Path(hf_hub_download(name, "config.json")).parent
@@ -130,7 +126,7 @@ def _inspect_online(name: str) -> Source:
     else:
         parameters = estimate_parameters(size, read_json(folder / "config.json"))
     missing = {file: size for file, size in sizes.items() if not (folder / file).exists()}
-    return Source(name, folder, parameters, converted, size, missing, revision=folder.name)
+    return Source(name, folder, parameters, converted, size, missing, folder.name, came_converted=converted)
 
 
 @contextmanager
@@ -142,41 +138,28 @@ def _plain_errors(name: str) -> Iterator[None]:
     except Exception as error:  # Xet raises a bare RuntimeError, and a proxy's page breaks the client in many ways
         # The client wraps most refusals of a file in "can't find it locally".
         cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
-        raise (_refusal(name, cause) if isinstance(cause, HfHubHTTPError) else _failure(name, cause)) from error
+        if isinstance(cause, GatedRepoError):
+            raise UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error
+        if isinstance(cause, RepositoryNotFoundError):
+            advice = "Check the spelling. If it is private, run `hf auth login` first."
+            raise UserError(f"No model called {name} was found, as a folder or on the Hub. {advice}") from error
+        raise DownloadError(f"The download failed for {name}: {_explain(cause)}") from error
 
 
-def _failure(name: str, error: BaseException) -> DownloadError:
+def _explain(error: BaseException) -> str:
     said = re.sub(r"(https?://[^\s?]+)\?[^\s)]*", r"\1", " ".join(str(error).split()))[:300]  # queries are signed
-    said = said.rstrip(".") or type(error).__name__
-    if isinstance(error, (httpx.TransportError, OfflineModeIsEnabled)):
-        advice = "Connect once and run the `prepare` command; after that no network is needed."
-        return DownloadError(name, f"the Hub can't be reached ({said}). {advice}")
-    if isinstance(error, json.JSONDecodeError):
-        advice = "Log in to the network if it asks for that, and check any proxy and HF_ENDPOINT."
-        return DownloadError(name, f"a web page or other text came in place of the Hub's answer. {advice}")
     if code := re.search(r"\(os error (\d+)\)", said):  # as Xet words it
         error = OSError(int(code[1]), os.strerror(int(code[1])))
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
         advice = f"{disk_advice(error)}, or set HF_HOME to another folder."
-        return DownloadError(name, f"can't write to {constants.HF_HUB_CACHE}: {error.strerror}. {advice}")
-    return DownloadError(name, f"{said}. Check the network and any proxy, and try again.")
-
-
-def _refusal(name: str, error: HfHubHTTPError) -> UserError:
-    status, headers = error.response.status_code, error.response.headers
-    if isinstance(error, GatedRepoError):
-        return UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.")
-    if status < 500 and "html" in headers.get("Content-Type", "") and "X-Error-Code" not in headers:
-        return DownloadError(name, f"a web page answered {status} in the Hub's place. Check any proxy and HF_ENDPOINT.")
-    if status == 403:
-        return DownloadError(
-            name,
-            "the Hub denies access (403). If the model is gated, accept its terms on its Hub page, and run "
-            "`hf auth login` with a token that may read gated repositories. A proxy may also have blocked it.",
-        )
-    if status in (401, 404) and not isinstance(error, RemoteEntryNotFoundError):
-        return UserError(
-            f"No model called {name} was found, as a folder or on the Hub. "
-            "Check the spelling. If it is private, run `hf auth login` first."
-        )
-    return DownloadError(name, f"the Hub answered {status}. Try again in a moment.")
+        return f"can't write to {constants.HF_HUB_CACHE}: {error.strerror}. {advice}"
+    if isinstance(error, (httpx.TransportError, OfflineModeIsEnabled)):
+        return f"the Hub can't be reached ({said}). Connect once and run `prepare`; after that no network is needed."
+    if isinstance(error, HfHubHTTPError):
+        if error.response.status_code == 403:
+            return "the Hub or a proxy denies access. If the model is gated, accept its terms and run `hf auth login`."
+        is_page = "html" in error.response.headers.get("Content-Type", "")
+        said = f"{'a web page' if is_page else 'the Hub'} answered {error.response.status_code}"
+    elif isinstance(error, json.JSONDecodeError):
+        said = "a web page came in place of the Hub's answer, as when a network wants a login"
+    return f"{said.rstrip('.') or type(error).__name__}. Check the network and any proxy, and try again."

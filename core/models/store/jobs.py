@@ -1,7 +1,7 @@
 """Long jobs, such as a conversion, each in a process of its own so that its memory is returned.
 
-It is no `core.process.Child`: the engine process starts these, and may have no such children; a converter needs an
-environment and a log of its own; and `load_pair` must work from a script that lacks a `__main__` guard.
+It is no `core.process.Child`, since such a child starts these and may have none of its kind. Besides, a converter
+needs an environment and a log of its own, and `load_pair` must work from a script that lacks a `__main__` guard.
 """
 
 import json
@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from core.errors import UserError
+from core.errors import Message, Setting, UserError
 from core.process import KILLED
 from core.progress import Progress, Report
 
@@ -50,7 +50,7 @@ def run_job(job: Callable[..., None], out: Path, doing: str, report: Report, **a
                 child.kill()
         if child.returncode != 0:
             log.seek(0)
-            raise UserError(f"{doing} failed. {_explain(child.returncode, log.read().decode(errors='replace'))}")
+            raise UserError(f"{doing} failed. ", _explain(child.returncode, log.read().decode(errors="replace")))
 
 
 def _explain(exit_code: int, log: str) -> str:
@@ -58,7 +58,7 @@ def _explain(exit_code: int, log: str) -> str:
     if exit_code == REFUSED:
         return last_line
     if exit_code == KILLED or any(sign in log for sign in OUT_OF_MEMORY):
-        return "The process ended, most likely for lack of memory. Close other programs, or try --pair quick."
+        return Message("It most likely ran out of memory. Close other programs, or try ", Setting("pair", "quick"), ".")
     if any(sign in log for sign in DISK_FULL):
         return "The disk is full. Free some space, or set DRAFTRACE_CACHE to a folder on another disk."
     return f"The converter said: {last_line[:400]}\nCheck that the files are whole and optimum-intel knows the model."

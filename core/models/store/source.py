@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -18,6 +19,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from core.backends.openvino import MODEL_FILE
 from core.errors import UserError
 
+BYTES_PER_WEIGHT = {"int4": 0.65, "int8": 1.0, "fp16": 2.0, "fp32": 4.0}
 CONVERTED_WEIGHTS = "openvino_model.bin"
 GENERATION_FILES = ("generation_config.json", "config.json")  # transformers reads the first that exists
 HUB_PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
@@ -34,28 +36,57 @@ class Source:
     weights_bytes: int = 0
     downloads: dict[str, int] = field(default_factory=dict)  # files still to fetch, with their sizes
     revision: str | None = None
+    came_converted: bool = False  # it was given as a conversion, so it has no other precision
     original_generation_file: Path | None = None  # for a conversion that may have lost it
 
     @property
+    def short_name(self) -> str:
+        """A Hub id, or a folder's name without its path."""
+        return folder.name if (folder := Path(self.name).expanduser().resolve()).is_dir() else self.name
+
+    def size_at(self, precision: str) -> float:
+        """The bytes of its weights once converted. A converted model stays as it is, and none grows past 16 bits."""
+        if self.converted:
+            return self.weights_bytes
+        return min(self.parameters * BYTES_PER_WEIGHT[precision], max(self.weights_bytes, 2 * self.parameters))
+
+    @property
     def config(self) -> dict[str, Any]:
+        """As it was saved."""
         return read_json(self.folder / "config.json")
+
+    @cached_property
+    def resolved_config(self) -> dict[str, Any]:
+        """As transformers understands it: with the family's defaults, and without a window that is switched off."""
+        from transformers import CONFIG_MAPPING
+
+        config = self.config
+        if config.get("model_type") not in CONFIG_MAPPING:
+            return config
+        family = CONFIG_MAPPING[config["model_type"]]
+        try:
+            resolved = dict(family.from_dict(config).to_dict())
+        except Exception as error:  # its validators raise errors of many kinds
+            raise UserError(f"transformers can't use the config.json of {self.name}: {error}") from error
+        if hasattr(family, "layer_types") and set(resolved["layer_types"] or []) == {"full_attention"}:
+            resolved["sliding_window"] = None
+        return resolved
 
     @property
     def trained_length(self) -> int | None:
-        return _least(map(self.config.get, ("max_position_embeddings", "n_positions", "max_seq_len")))
+        return _least(map(self.resolved_config.get, ("max_position_embeddings", "n_positions", "max_seq_len")))
 
     @property
     def attention_window(self) -> int | None:
         """How many tokens its most local layers attend to: a sliding window, or a chunk."""
-        config = self.config
-        sliding = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+        config = self.resolved_config
         local = config.get("window_size") if "local" in str(config.get("attention_types")) else None  # GPT-Neo
-        return _least([sliding, local, config.get("attention_chunk_size")])
+        return _least([config.get("sliding_window"), local, config.get("attention_chunk_size")])
 
     @property
     def max_context(self) -> int | None:
         """The trained length, or less where a longer text would change what the KV cache already holds."""
-        config = self.config
+        config = self.resolved_config
         limits = [self.trained_length, self.attention_window]  # a cache that wraps can't be rolled back
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         if (rope.get("rope_type") or rope.get("type")) in ("longrope", "su"):
@@ -63,10 +94,13 @@ class Source:
             limits += [each.get("original_max_position_embeddings") for each in (config, rope)]
         return _least(limits)
 
+    def context_within(self, wanted: int) -> int:
+        return min(wanted, self.max_context or wanted)
+
     @property
     def cache_values_per_token(self) -> int:
         """The keys and values that a token adds to the KV cache, or 0 where the configuration doesn't tell."""
-        config = self.config
+        config = self.resolved_config
 
         def size(*names: str) -> int:
             return _least(map(config.get, names)) or 0
@@ -134,11 +168,9 @@ def local_folder(name: str) -> Path | None:
     if os.path.isdir(path):  # noqa: PTH112
         return Path(path).resolve()
     if os.path.isfile(path):  # noqa: PTH113
-        raise (
-            _without_weights(name, [name])
-            if name.endswith(".gguf")
-            else UserError(f"{name} is a file. Give the folder that holds it, with config.json and the tokenizer.")
-        )
+        if name.endswith(".gguf"):
+            raise _without_weights(name, [name])
+        raise UserError(f"{name} is a file. Give the folder that holds it, with config.json and the tokenizer.")
     if page := HUB_PAGE.match(name):
         raise UserError(f"{name} is a web address. Give the model's id: {page[1]}")
     try:
@@ -186,7 +218,7 @@ def _without_weights(name: str, files: list[str]) -> UserError:
         if any(file.lower().endswith(suffix) for file in files):
             return UserError(
                 f"{name} holds {kind} weights, which Draftrace can't read. "
-                "Give the id of the transformers model that they were made from; --precision quantizes it."
+                "Give the id of the transformers model that they were made from. Draftrace quantizes it."
             )
     if inner := [file.removesuffix("/config.json") for file in files if file.endswith("/config.json")]:
         return UserError(f"{name} holds no model itself. Give one of the folders in it: {', '.join(inner[:5])}.")
@@ -201,24 +233,18 @@ def inspect_folder(name: str, folder: Path) -> Source:
         files = sorted(file.name for file in folder.iterdir() if file.is_file())
         inner = sorted(f"{file.parent.name}/{file.name}" for file in folder.glob("*/config.json"))
         weights = require_weights(str(folder), files + inner)
-        _refuse_pointers(folder, [*weights, *filter(MAY_BE_IN_LFS.fullmatch, files)])
+        for file in [*weights, *filter(MAY_BE_IN_LFS.fullmatch, files)]:
+            with (folder / file).open("rb") as stream:
+                if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+                    advice = "Install git-lfs and run `git lfs pull` in that folder, or give the model's Hub id."
+                    raise UserError(f"{folder / file} is only a Git LFS pointer. {advice}")
         size = sum((folder / file).stat().st_size for file in weights if file != MODEL_FILE)
     except OSError as error:
         raise UserError(f"Can't read {error.filename}: {error.strerror}. Check its permissions.") from error
     if MODEL_FILE in weights:
-        return Source(name, folder, describe_converted(folder)[0], converted=True, weights_bytes=size)
+        return Source(name, folder, describe_converted(folder)[0], True, size, came_converted=True)
     parameters = estimate_parameters(size, read_json(folder / "config.json"))
-    return Source(name, folder, parameters, converted=False, weights_bytes=size)
-
-
-def _refuse_pointers(folder: Path, files: list[str]) -> None:
-    for file in files:
-        with (folder / file).open("rb") as stream:
-            if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise UserError(
-                    f"{folder / file} is only a Git LFS pointer. Install git-lfs and run `git lfs pull` in that "
-                    "folder, or give the model's Hub id."
-                )
+    return Source(name, folder, parameters, False, size)
 
 
 def estimate_parameters(size: int, config: dict[str, Any]) -> int:

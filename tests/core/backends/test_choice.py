@@ -9,8 +9,9 @@ from core.backends.fused.model import FusedModel
 from core.backends.llama import why_not_llama
 from core.backends.selfcheck import divergence
 from core.backends.uncached import read_afresh
-from core.models import paths
-from core.models.pair import ON_OPENVINO
+from core.models import selection
+from core.models.loading import OPENVINO_VARIANT, needs_another_target
+from core.models.spec import PairSpec
 from core.models.store import prepare
 from demo.view import wording
 from tests.models import run_job_here
@@ -23,7 +24,7 @@ PROMPT = "The sky is blue, and the sea is blue too. " * 3
 def jobs_in_this_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prepare, "run_job", run_job_here)
-        patch.setattr(paths, "run_job", run_job_here)
+        patch.setattr(selection, "run_job", run_job_here)
         yield
 
 
@@ -33,7 +34,7 @@ def test_a_family_gives_transformers_logits_with_no_original_at_hand(family, tmp
     import torch
 
     original = write_fusable(tmp_path, family)
-    converted = prepare.prepare_pair(paths.PairSpec(str(tmp_path), None), lambda _: None).target.folder
+    converted = prepare.prepare_pair(PairSpec(str(tmp_path), None), lambda _: None).target.folder
     (tmp_path / "model.safetensors").unlink()
     pair = load_pair(target=str(converted), kernels="fused")
     text = pair.encode(PROMPT, raw=True)[:100]
@@ -46,7 +47,7 @@ def test_a_family_gives_transformers_logits_with_no_original_at_hand(family, tmp
 def test_the_draft_is_fused_by_default_and_never_changes_the_text(qwen):
     fused, standard = load_pair(**qwen), load_pair(**qwen, draft_kernels="standard")
     assert (fused.setup.target.kernels, fused.setup.draft.kernels) == (standard.setup.target.kernels, "fused")
-    assert standard.setup.draft.kernels != "fused" and "--draft-kernels" in standard.setup.draft_path_reason
+    assert standard.setup.draft.kernels != "fused" and "draft_kernels=" in standard.setup.draft_path_reason
     for settings in ({}, {"temperature": 0.8}):
         ours, theirs = (
             race(pair, PROMPT, k=3, drafter="model", max_new_tokens=30, **settings) for pair in (fused, standard)
@@ -64,9 +65,9 @@ def test_a_fused_target_gives_a_mac_trees_and_the_same_text(qwen, monkeypatch):
 @pytest.mark.parametrize("kernels", ["auto", "fused"])
 def test_the_paper_keeps_both_models_on_openvino_and_loads_them_on_first_use(qwen, kernels):
     pair = load_pair(**qwen, kernels=kernels)
-    assert not pair.variants and pair.needs_another_target(ON_OPENVINO) == (kernels == "fused")
+    assert not pair.variants and needs_another_target(pair, OPENVINO_VARIANT) == (kernels == "fused")
     record = race(pair, PROMPT, baseline="paper", max_new_tokens=12)
-    paper, lane = pair.variants[ON_OPENVINO], record.autoregressive
+    paper, lane = pair.variants[OPENVINO_VARIANT], record.autoregressive
     assert not any(isinstance(model, FusedModel) for model in (paper.target, paper.draft))
     assert (paper.target is pair.target) == (lane.target is None) == (kernels == "auto")
     assert lane.draft == paper.setup.draft and lane.accepted and record.speculative.draft is None
@@ -88,5 +89,5 @@ def test_what_stays_on_openvino_says_why(qwen, tiny, tiny_pair, monkeypatch):
     assert "multiples of 32" in why_not_llama({"model_type": "llama", "hidden_size": 64, "intermediate_size": 100})
     monkeypatch.setattr(cpu, "features", lambda: frozenset({"sse4.2"}))
     assert "needs AVX2" in load_pair(**qwen).setup.draft_path_reason
-    with pytest.raises(UserError, match="draft-kernels must be one of auto, standard, fused"):
+    with pytest.raises(UserError, match="draft_kernels must be one of auto, standard, fused"):
         load_pair(**qwen, draft_kernels="integer")

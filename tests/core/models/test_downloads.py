@@ -94,9 +94,9 @@ def test_without_the_hub_a_whole_download_is_used_and_a_partial_one_is_called_so
 ):
     files = converted if "openvino" in missing else shard(folder) if "-of-" in missing else folder
     name = model_hub.add("someone/model", files)
-    hub.download(source := hub.inspect_hub(name), silent)
+    hub.download(source := hub.inspect(name), silent)
     model_hub.outage = outage
-    assert hub.inspect_hub(name).folder == source.folder
+    assert hub.inspect(name).folder == source.folder
     assert source.folder.is_relative_to(Path(constants.HF_HUB_CACHE))
     (source.folder / missing).unlink()
     with pytest.raises(UserError, match=r"^someone/model is only partly downloaded\. The download failed"):

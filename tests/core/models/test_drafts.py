@@ -75,4 +75,4 @@ def test_the_large_pair_drafts_across_tokenizers_and_answers_without_thinking(em
     assert answering.endswith("Why?\nassistant\n<think>\n\n</think>\n")
     assert thinking.endswith("Why?\nassistant\n")
     assert tokenizer.conversation_note(messages, raw=False, think=True) is None
-    assert "--think changes nothing" in prepared.draft_tokenizer.conversation_note(messages, raw=False, think=True)
+    assert "think changes nothing" in prepared.draft_tokenizer.conversation_note(messages, raw=False, think=True)

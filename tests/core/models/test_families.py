@@ -3,7 +3,7 @@
 import pytest
 
 from core import UserError, load_pair, race
-from core.models import compiler
+from core.models import costs
 from tests.tiny_models import FAMILIES, write_model
 
 CONVERSATION = [
@@ -18,7 +18,7 @@ def test_a_family_matches_transformers_and_races(family, tmp_path, converting_he
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    monkeypatch.setattr(compiler.costs, "measure", lambda *_: compiler.costs.Costs())
+    monkeypatch.setattr(costs, "measure", lambda *_: costs.Costs())
     folder = write_model(tmp_path / "Modèle d'été [v2] 模型", family)
     prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
         CONVERSATION, add_generation_prompt=True, return_tensors="pt"
@@ -31,7 +31,7 @@ def test_a_family_matches_transformers_and_races(family, tmp_path, converting_he
     record = race(pair, CONVERSATION, max_new_tokens=40, drafter="model", k=4)
     assert record.autoregressive.token_ids == record.speculative.token_ids == expected
     assert record.speculative.accepted > 20
-    assert pair.setup.bit_identical or not pair.spec.execution.paged
+    assert pair.setup.bit_identical or not pair.spec.on_x86
 
     # Past a sliding window or LongRoPE's original length, what the cache holds would go stale.
     limit = 128 if family in ("mistral", "phi3", "gemma2", "gemma3_text") else 256

@@ -7,11 +7,12 @@ import time
 import pytest
 
 from core import load_pair, race
-from core.backends.openvino import stateful
+from core.backends.openvino import openvino_core
 from core.backends.openvino.paged import PagedModel
-from core.models import compiler, costs
+from core.models import costs
 from core.models.costs import Costs
 from core.models.store.measurements import MAX_AGE_SECONDS, forget_measurements, remembered
+from core.models.store.prepare import prepare_pair
 
 FIRST, SECOND = Costs(draft=0.1), Costs(draft=0.2)
 
@@ -52,20 +53,19 @@ def test_an_old_answer_is_measured_again(stored, age, expected):
 
 
 def test_costs_timed_on_a_busy_machine_or_another_openvino_serve_one_start(tiny, tiny_pair, monkeypatch, tmp_path):
-    target = str(compiler.prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
+    target = str(prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
     monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path))
     timings = [Costs(noise=2 * costs.NOISY), FIRST, SECOND]
     waiting = iter(timings)
     monkeypatch.setattr(costs, "measure", lambda *_: next(waiting))
     assert [load_pair(target=target).costs for _ in range(3)] == [timings[0], FIRST, FIRST]
-    monkeypatch.setattr(compiler.ov, "get_version", lambda: "2099.1")
+    monkeypatch.setattr(openvino_core, "VERSION", "2099.1")
     assert load_pair(target=target).costs == SECOND
 
 
 def test_where_a_width_can_tip_a_tie_costs_are_measured_once_for_good(tiny_pair, monkeypatch, tmp_path):
-    target = str(compiler.prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
+    target = str(prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
     monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path))
-    monkeypatch.setattr(stateful, "_expose_starts", lambda graph: {})  # it masks, which is never exact
     timings = [Costs(noise=2 * costs.NOISY), SECOND]
     monkeypatch.setattr(costs, "measure", lambda *_: timings.pop(0))
     first = load_pair(target=target, kernels="stateful")
@@ -76,11 +76,26 @@ def test_where_a_width_can_tip_a_tie_costs_are_measured_once_for_good(tiny_pair,
     assert load_pair(target=target, kernels="stateful").costs == first.costs != SECOND
 
 
+def test_a_long_context_is_timed_on_a_cache_that_was_really_filled(tiny_pair, monkeypatch):
+    written, contexts, forward = {}, [], PagedModel.forward
+
+    def noting(model, feeds):
+        ((sequence, start),) = [(feed.sequence, feed.sequence.length) for feed in feeds]
+        assert start <= written.get(sequence, 0)
+        written[sequence] = start + len(feeds[0].tokens)
+        contexts.append(start)
+        return forward(model, feeds)
+
+    monkeypatch.setattr(PagedModel, "forward", noting)
+    costs.measure(tiny_pair.target, tiny_pair.draft)
+    assert max(contexts) > 400 and len(written) == 4
+
+
 @pytest.mark.parametrize(("two_rows", "expected"), [(0.95, 2), (0.99, 1), (1.05, 1)])
 def test_plain_passes_get_a_spare_row_where_that_is_clearly_faster(
     tiny_pair, monkeypatch, tmp_path, two_rows, expected
 ):
-    target = str(compiler.prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
+    target = str(prepare_pair(tiny_pair.spec, lambda _: None).target.folder)
     tokens = race(tiny_pair, "Count to ten.", max_new_tokens=8).autoregressive.token_ids
     monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path))
     monkeypatch.setattr(costs, "measure", lambda *_: Costs())

@@ -4,12 +4,14 @@ import errno
 import io
 import json
 import os
+import pickle
 import shutil
 import sys
 import threading
 import time
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,10 +19,11 @@ import httpx
 import psutil
 import pytest
 
-from core import UserError, generate, load_pair
+from core import UserError, generate, load_pair, machine
+from core.errors import Setting
 from core.models import loading
 from core.models.spec import PairSpec, choose_models
-from core.models.store import convert, hub, prepare
+from core.models.store import convert, hub, prepare, resources
 from core.models.store.conversions import Entry, entries
 from core.models.store.jobs import run_job
 from core.models.store.source import Source, identity, inspect_folder
@@ -71,14 +74,14 @@ def test_a_models_own_code_runs_only_on_the_flag_and_is_what_is_converted(
         "        self.lm_head = OnlyA(config.hidden_size, config.vocab_size, bias=False)\n"
     )
     edit_json(folder / "config.json", auto_map=OWN_CODE)
-    with pytest.raises(UserError, match="--trust-remote-code"):
+    with pytest.raises(UserError, match="trust_remote_code=True"):
         prepared(folder)
     assert not trace.exists()
 
     pair = load_pair(target=str(folder), precision="fp32", trust_remote_code=True)
     assert generate(pair, "x", max_new_tokens=5).text == "aaaaa"
     assert trace.exists()
-    with pytest.raises(UserError, match="--trust-remote-code"):  # whatever the cache holds
+    with pytest.raises(UserError, match="trust_remote_code=True"):  # whatever the cache holds
         prepared(folder, precision="fp32")
 
 
@@ -109,7 +112,7 @@ def test_code_that_transformers_has_adopted_is_not_what_is_converted(trust, fold
 def test_an_earlier_conversion_that_may_lack_the_models_own_code_is_replaced(folder, converted, converting_by_copy):
     edit_json(folder / "config.json", auto_map=OWN_CODE)
     entry = first_edition(folder, converted, auto_map=OWN_CODE)
-    with pytest.raises(UserError, match="--trust-remote-code"):
+    with pytest.raises(UserError, match="trust_remote_code=True"):
         prepared(folder)
     for _ in range(2):
         prepared(folder, trust_remote_code=True)
@@ -141,7 +144,7 @@ def test_an_earlier_conversion_gets_its_generation_config_back(
     name = folder if where == "in a folder" else model_hub.add("someone/model", folder)
     before = identity(str(first_edition(name, converted).folder))
     if where == "among the downloads":
-        hub.download(hub.inspect_hub(name), silent)
+        hub.download(hub.inspect(name), silent)
         model_hub.downloaded.clear()
     elif where == "only on the Hub":
         model_hub.outage = OFFLINE
@@ -157,8 +160,11 @@ def test_an_earlier_conversion_gets_its_generation_config_back(
 @pytest.mark.parametrize(
     ("config", "context"),
     [
-        ({"sliding_window": 100, "use_sliding_window": True}, 100),
-        ({"sliding_window": 100, "use_sliding_window": False}, 256),
+        ({"sliding_window": 100, "use_sliding_window": True, "layer_types": None, "max_window_layers": 1}, 100),
+        ({"sliding_window": 100, "use_sliding_window": True}, 256),  # in no layer
+        ({"sliding_window": 100, "use_sliding_window": False, "layer_types": None, "max_window_layers": 1}, 256),
+        ({"model_type": "mistral", "sliding_window": 100, "use_sliding_window": False}, 100),
+        ({"model_type": "phi3", "sliding_window": 100, "use_sliding_window": False}, 100),
         ({"attention_chunk_size": 200}, 200),
         ({"attention_types": [[["global", "local"], 1]], "window_size": 150}, 150),
     ],
@@ -168,14 +174,33 @@ def test_the_context_ends_where_attention_would_stop_seeing_its_start(config, co
     assert inspect_folder("", folder).max_context == context
 
 
+def test_what_a_config_leaves_out_is_the_familys_default(folder):
+    (folder / "config.json").write_text('{"model_type": "mistral"}')
+    assert inspect_folder("", folder).max_context == 4096
+
+
+def test_a_context_that_the_model_cannot_hold_is_cut_with_a_note(tiny_pair):
+    setup = pickle.loads(pickle.dumps(tiny_pair.setup))
+    assert setup.target.max_context == setup.target.context_limit == 512
+    assert "holds at most 512 tokens" in setup.notes[0] and Setting("max_context", 4096) in setup.notes[0].parts
+    assert "holds at most" not in str(prepare.prepare_pair(replace(tiny_pair.spec, max_context=512), silent).notes)
+
+
+def test_the_memory_check_covers_full_kv_pools(tiny_pair, monkeypatch):
+    pools = sum(array.nbytes for model in (tiny_pair.target, tiny_pair.draft) for array in model._arrays)
+    monkeypatch.setattr(machine, "available_memory", lambda: resources.RUNTIME_MEMORY + pools)
+    with pytest.raises(UserError, match="of memory"):
+        prepare.prepare_pair(tiny_pair.spec, silent)
+
+
 def test_too_little_memory_or_disk_is_found_first(whole, monkeypatch, no_download):
-    monkeypatch.setattr(prepare.shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    monkeypatch.setattr(resources.shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(UserError, match="of disk"):
         load_pair(target=str(whole))
-    monkeypatch.setattr(prepare.os, "access", lambda *_: False)
+    monkeypatch.setattr(resources.os, "access", lambda *_: False)
     with pytest.raises(UserError, match=r"is read-only\. Make it writable"):
         load_pair(target=str(whole))
-    monkeypatch.setattr(prepare.machine, "available_memory", lambda: 10)
+    monkeypatch.setattr(machine, "available_memory", lambda: 10)
     with pytest.raises(UserError, match="of memory"):
         load_pair(target=str(whole))
 
@@ -197,12 +222,12 @@ def test_the_memory_check_asks_for_the_measured_peak(target, converted, context,
         (folder := tmp_path / str(parameters)).mkdir()
         (folder / "config.json").write_text(json.dumps(dict(zip(keys, shape, strict=True))))
         source = Source("", folder, parameters, converted, parameters * (1 if converted else 2))
-        plans.append(prepare.Plan(source, "int8", None, context))
-    monkeypatch.setattr(prepare.machine, "available_memory", lambda: 1.1 * peak)
-    prepare.check_memory(plans, PairSpec().execution)
-    monkeypatch.setattr(prepare.machine, "available_memory", lambda: peak)
+        plans.append((source, "int8"))
+    monkeypatch.setattr(machine, "available_memory", lambda: 1.25 * peak)  # a race fills less than a full server
+    resources.check_memory(PairSpec(max_context=context), plans)
+    monkeypatch.setattr(machine, "available_memory", lambda: peak)
     with pytest.raises(UserError, match="of memory"):
-        prepare.check_memory(plans, PairSpec().execution)
+        resources.check_memory(PairSpec(max_context=context), plans)
 
 
 @pytest.mark.parametrize(
@@ -220,10 +245,8 @@ def test_bad_model_options(options, message):
         load_pair(**options)
 
 
-@pytest.mark.parametrize(
-    ("is_terminal", "shown"), [(True, "Checking[2J\nGot 9 MB of 20 MB\rGot 20 MB of 20 MB\nLoading\n"), (False, "")]
-)
-def test_load_pair_shows_progress_only_on_a_terminal(is_terminal, shown, monkeypatch):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_load_pair_shows_progress_only_on_a_terminal(is_terminal, monkeypatch):
     def load_spec(spec, report):
         for message in ("Checking\x1b[2J", "Got 9 MB of 20 MB", "Got 9 MB of 20 MB", "Got 20 MB of 20 MB", "Loading"):
             report(Progress(message))
@@ -234,7 +257,8 @@ def test_load_pair_shows_progress_only_on_a_terminal(is_terminal, shown, monkeyp
     load_pair(report=reported.append)
     assert (len(reported), stderr.getvalue()) == (5, "")
     load_pair()
-    assert stderr.getvalue() == shown
+    shown = [line.strip() for line in stderr.getvalue().split("\r") if line.strip()]
+    assert shown == ["Checking[2J", *(update.message for update in reported[1:])] * is_terminal
 
 
 def test_a_target_named_alone_has_no_draft():
@@ -247,7 +271,7 @@ def test_a_model_is_downloaded_once_and_later_starts_make_no_request(whole, mode
     spec = PairSpec(*[model_hub.add("someone/good", whole)] * 2)
     assert prepare.prepare_pair(spec, silent).target.converted
     model_hub.outage = pytest.fail.Exception("a request was made")
-    assert "only 1.0× the draft's size" in prepare.prepare_pair(spec, silent).notes[0]
+    assert "only 1.0× the draft's size" in prepare.prepare_pair(spec, silent).notes[-1]
     assert (model_hub.downloaded_weights, len(converting_by_copy)) == (["someone/good/model.safetensors"], 1)
 
 

@@ -6,9 +6,9 @@ import json
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from core import UserError, load_pair
+from core import UserError, load_pair, machine
 from core.models.spec import PairSpec
-from core.models.store import prepare
+from core.models.store import prepare, resources
 from core.models.store.conversions import entries
 from core.models.tokenizer import Tokenizer
 from core.progress import silent
@@ -22,7 +22,9 @@ def configured(file="config.json", **changes):
 
 
 def windowed(**changes):
-    return configured(max_position_embeddings=32_768, use_sliding_window=True, **changes)
+    return configured(
+        max_position_embeddings=32_768, use_sliding_window=True, layer_types=None, max_window_layers=0, **changes
+    )
 
 
 def holding_only(*names):
@@ -71,8 +73,8 @@ KNOWN_FROM_SMALL_FILES = {
     "other sinks": (configured(add_swa_attention_sink_bias=True), "attention sinks"),
     "a tiny window": (windowed(sliding_window=128), "a window of only 128 tokens"),
     "tiny chunks": (windowed(attention_chunk_size=64), "a window of only 64 tokens"),
-    "its own type": (configured(model_type="homemade", auto_map={"AutoConfig": "x.Y"}), "--trust-remote-code"),
-    "its own class": (configured(auto_map={"AutoModelForCausalLM": "x.Qwen2ForCausalLM"}), "--trust-remote-code"),
+    "its own type": (configured(model_type="homemade", auto_map={"AutoConfig": "x.Y"}), "trust_remote_code=True"),
+    "its own class": (configured(auto_map={"AutoModelForCausalLM": "x.Qwen2ForCausalLM"}), "trust_remote_code=True"),
     "code that is never run": (configured(model_type="phi3", auto_map={"AutoModelForCausalLM": "x.Y"}), "plain Phi3"),
     "a class without code": (configured(architectures=["TernaryForCausalLM"]), "is a TernaryForCausalLM, whose code"),
     "too new": (configured(model_type="qwen9"), "our transformers doesn't know"),
@@ -168,12 +170,12 @@ def test_a_bad_name_exits_with_2(name, message, flags, model_hub):
 
 
 def test_a_converted_models_memory_is_its_own_size_whatever_the_flag(converted, empty_cache, monkeypatch):
-    weights, cache = (converted / "openvino_model.bin").stat().st_size, 2 * 256 * (2 * 2 * 32) * 2
-    needed = prepare.RUNTIME_MEMORY + prepare.LOADED_OVERHEAD * weights + cache
+    weights, cache = (converted / "openvino_model.bin").stat().st_size, (3 * 288 + 1536) * (2 * 2 * 32) * 2
+    needed = resources.RUNTIME_MEMORY + resources.LOADED_OVERHEAD * weights + cache
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    monkeypatch.setattr(prepare.machine, "available_memory", lambda: needed + 1)
+    monkeypatch.setattr(machine, "available_memory", lambda: needed + 1)
     assert prepare.prepare_pair(PairSpec(str(converted), None, "fp16"), silent).target.folder == converted
-    monkeypatch.setattr(prepare.machine, "available_memory", lambda: needed - 1)
+    monkeypatch.setattr(machine, "available_memory", lambda: needed - 1)
     arguments = ("race", "Hi", "--target", converted, "--precision", "int4", "--max-new-tokens", 2)
     assert "--no-memory-check tries anyway" in draftrace(*arguments).err
     assert draftrace(*arguments, "--no-memory-check").code == 0

@@ -1,7 +1,6 @@
 """Real models on OpenVINO."""
 
 from contextlib import closing
-from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -14,13 +13,13 @@ from core.backends import cpu
 from core.backends.base import Feed, UnsupportedError
 from core.backends.openvino import graph, integer
 from core.backends.openvino.openvino_core import openvino_core
-from core.backends.selfcheck import SAMPLE, divergence, draft_is_useless, widest_exact_pass
+from core.backends.selfcheck import SAMPLE, divergence, widest_exact_pass
 from core.backends.uncached import read_afresh
 from core.engine.batch import Batch
 from core.models import costs
 from tests.core.engine.test_batch import run, submit
 from tests.models import FULL_PRECISION, GPT2, NEOX, SMALL, SMOL
-from tests.toy import ToyModel, random_logits, wordy_pair
+from tests.toy import ToyModel, random_logits
 
 PROMPT = "Explain in a few sentences why the sky is blue."
 
@@ -177,16 +176,6 @@ def test_the_check_at_load_finds_rounding_and_wrong_logits():
     assert widest_exact_pass(LastRowRounding(logits), sample) == 8
     with pytest.raises(UnsupportedError, match="wrong"):
         widest_exact_pass(Forgetful(logits), sample)
-
-
-def test_a_draft_that_the_check_at_load_finds_useless_reads_no_prompt(small_pair):
-    target, sample = random_logits(1, 5000), list(range(60))
-    assert draft_is_useless(ToyModel(target, 5000), ToyModel(random_logits(2, 5000), 5000), sample)
-    assert not draft_is_useless(ToyModel(target, 5000), ToyModel(target, 5000), sample)
-    assert not small_pair.draft_is_useless
-    pair = replace(wordy_pair(), draft_is_useless=True)
-    assert "nothing like" in race(pair, "x", max_new_tokens=20).speculative.draft_asleep and not pair.draft.passes
-    assert race(pair, "x", max_new_tokens=20, k=2).identical and pair.draft.passes
 
 
 def test_all_models_share_one_core_so_that_ctrl_c_finds_its_signal_stack(tiny, tiny_pair, monkeypatch):

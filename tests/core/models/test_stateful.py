@@ -19,21 +19,8 @@ WRONG = 33
 
 
 @pytest.fixture(scope="module")
-def rewinding(tiny):
+def pair(tiny):
     return load_pair(**tiny, kernels="stateful", threads=1)
-
-
-@pytest.fixture(scope="module")
-def masking(tiny):
-    """As on a GPU, or where the plugin doesn't fuse attention with its cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stateful, "_expose_starts", lambda graph: {})
-        return load_pair(**tiny, kernels="stateful", threads=1)
-
-
-@pytest.fixture(params=["rewinding", "masking"])
-def pair(request):
-    return request.getfixturevalue(request.param)
 
 
 def go_on(sequence, end, kept=1, rejected=0):
@@ -54,23 +41,19 @@ def after_prompt(model):
     return closing(sequence)
 
 
-def assert_same(model, ours, plain):
-    """For passes of two rows or more. Some CPUs round a lone row in their own way."""
-    if model.rewinds:
-        np.testing.assert_array_equal(ours, plain)
-    else:
-        assert divergence(plain, ours).max() < 0.01
+def assert_close(ours, plain):
+    assert divergence(plain, ours).max() < 0.01
 
 
 @pytest.mark.parametrize(("kept", "rejected"), [(3, 1), (5, 12)])
 def test_rejected_tokens_leave_no_trace_however_long_the_text_grows(pair, kept, rejected):
     with after_prompt(pair.target) as plain, after_prompt(pair.target) as speculative:
-        assert_same(pair.target, go_on(speculative, 300, kept, rejected), go_on(plain, 300, kept=3))
+        assert_close(go_on(speculative, 300, kept, rejected), go_on(plain, 300, kept=3))
         assert pair.target._caches[speculative].filled <= pair.target.max_context
 
 
 def test_a_rollback_copies_nothing(pair, monkeypatch):
-    monkeypatch.delattr(stateful.StatefulModel, "_write")
+    monkeypatch.delattr(stateful.RequestCache, "write")
     record = race(pair, "Count", owner=None, max_new_tokens=24, k=4, drafter="model")
     assert record.speculative.accepted < record.speculative.drafted
     # Whatever the rounding, each token must be the target's first choice, or tie with it.
@@ -80,11 +63,11 @@ def test_a_rollback_copies_nothing(pair, monkeypatch):
     assert ("masked guesses" in verdict(record).sameness) == (not record.setup.bit_identical)
 
 
-def test_the_same_text_is_promised_only_where_single_and_rewound_passes_agree(pair):
+def test_masking_stays_close_to_single_passes_and_promises_no_more(pair):
     with after_prompt(pair.target) as plain, after_prompt(pair.target) as speculative:
-        singly, rewound = go_on(plain, 100), go_on(speculative, 100, kept=3, rejected=2)
-    assert divergence(singly, rewound).max() < 0.01
-    assert pair.setup.bit_identical == (pair.target.rewinds and np.array_equal(singly, rewound))
+        singly, masked = go_on(plain, 100), go_on(speculative, 100, kept=3, rejected=2)
+    assert divergence(singly, masked).max() < 0.01
+    assert not pair.setup.bit_identical
 
 
 def test_only_the_wanted_rows_of_a_prompt_are_projected(pair):
@@ -115,14 +98,4 @@ def test_cached_blocks_go_on_as_their_source_would(pair, source_is_open):
         if not source_is_open:
             source.close()
         model.forget("you")
-        assert_same(model, go_on(copy, 311, kept=5, rejected=3), expected)
-
-
-def test_rewinding_is_used_only_where_it_proves_itself(tiny, rewinding, monkeypatch):
-    def starting_from_zeros(self, cache, length):
-        for name, (heads, size) in self._starts.items():
-            cache.request.set_tensor(name, stateful.ov.Tensor(np.zeros((1, heads, length, size), np.float32)))
-
-    monkeypatch.setattr(stateful.StatefulModel, "_set_starts", starting_from_zeros)
-    pair = load_pair(target=tiny["target"], kernels="stateful", threads=1)
-    assert (rewinding.target.rewinds, pair.target.rewinds, pair.setup.bit_identical) == (True, False, False)
+        assert_close(go_on(copy, 311, kept=5, rejected=3), expected)
