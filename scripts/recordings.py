@@ -80,7 +80,7 @@ def main() -> None:
     print(f"{prompt!r} gained {gains[prompt]:.2f}×, and the median is {statistics.median(gains.values()):.2f}×")
     benchmark.write_text(json.dumps(gains, indent=1) + "\n", encoding="utf-8")
     for name in given.names or RACES:
-        made, duel = record(pair, name, prompt), {duel.name: duel for duel in (*tour.DUELS, tour.LOSS)}.get(name)
+        made, duel = record(pair, name, prompt), {duel.name: duel for duel in (*tour.LESSONS, tour.LOSS)}.get(name)
         (ASSETS / (duel.file if duel else "sample-race.json")).write_text(made.to_json() + "\n", encoding="utf-8")
         said = tour.headline(duel, made) if duel else f"The sample: {made.speedup:.2f}×."
         print(said, "The texts are the same." if made.identical else "The texts part.", flush=True)

@@ -245,10 +245,11 @@ export class Player {
     setText(badge, (badge.dataset.kind = kind));
   }
 
-  showVerdict({ outcome = "", headline = "", sameness = "", identical = "", explanation = "" }) {
+  showVerdict({ outcome = "", headline = "", sameness = "", identical = "", explanation = "", caveat = "" }) {
     this.find(".dr-verdict").dataset.outcome = outcome;
     setText(this.find(".dr-headline"), headline);
     setText(this.find(".dr-ending"), VERDICT_ENDINGS[identical] ?? "");
+    setText(this.find(".dr-caveat"), caveat);
     setText(this.find(".dr-sameness"), sameness);
     setText(this.find(".dr-explanation"), explanation);
   }

@@ -39,14 +39,14 @@ class Contender:
 CONTENDERS = {
     each.name: each
     for each in (
-        Contender("plain", "Plain decoding", "writes one token in each pass"),
-        Contender("no-cache", "Uncached decoding", "reads the whole text again for every token", cached=False),
-        Contender("fp16", "The unquantized model", "writes one token in each pass, on FP16 weights", variant="fp16"),
-        Contender("speculative", "Speculative decoding", "guesses ahead, then checks", drafts=True),
+        Contender("plain", "Plain decoding", "one token per forward pass"),
+        Contender("no-cache", "Uncached decoding", "recomputes the whole text for every token", cached=False),
+        Contender("fp16", "The unquantized model", "one token per forward pass, on FP16 weights", variant="fp16"),
+        Contender("speculative", "Speculative decoding", "drafts ahead, then verifies in one pass", drafts=True),
         Contender(
             "paper",
             "The paper's method",
-            "a small model guesses five tokens for each pass",
+            "a small model drafts five tokens per pass",
             drafts=True,
             variant=ON_OPENVINO,
             overrides=PAPER | {"shape": "auto"},
@@ -54,14 +54,14 @@ CONTENDERS = {
         Contender(
             "lookup",
             "Prompt lookup",
-            "guesses what followed the same words earlier",
+            "drafts what followed the same words earlier",
             drafts=True,
             overrides={"drafter": "lookup"},
         ),
         Contender(
             "fp16-no-cache",
             "Uncached FP16 decoding",
-            "reads the whole text again for every token, on FP16 weights",
+            "recomputes the whole text for every token, on FP16 weights",
             cached=False,
             variant="fp16",
         ),
@@ -83,22 +83,22 @@ def why_texts_may_differ(baseline: Contender, challenger: Contender, settings: S
     if baseline == challenger and not follows_timings:  # then both lanes make the very same passes
         return None
     if len({each.precision or setup.target.precision for each in both}) > 1:
-        return "Quantization changes the weights slightly, so the two models can disagree on a close call."
+        return "Quantization changes the weights and costs some accuracy, so the two texts can differ."
     if any(each.drafts and not each.settings(settings).same_text for each in both):
         return (
-            "Rejection sampling keeps the target's distribution, but its text depends on what was guessed. "
+            "Rejection sampling keeps the target's distribution, but its text depends on what was drafted. "
             "The coupled rule gives the same text."
         )
     if setup.target.kernels == "fused" and (baseline.variant == ON_OPENVINO) != (challenger.variant == ON_OPENVINO):
         return (
-            "The paper's system runs on OpenVINO, which rounds differently from the fused pass and can tip a near tie."
+            "The paper's system runs on OpenVINO, which rounds differently from the fused pass and can flip a near tie."
         )
     if baseline.cached != challenger.cached:
-        return "Reading the whole text at once rounds differently from using the cache, which can tip a near tie."
+        return "Computing the whole text at once rounds differently from using the cache, which can flip a near tie."
     if not settings.exact:
-        return "Exact mode is off, so rounding can tip a near tie."
+        return "Exact mode is off, so rounding can flip a near tie."
     if not setup.bit_identical and setup.target.kernels == "stateful":
-        return "On this stateful path, wide passes or masked guesses round differently, which can tip a near tie."
+        return "On this stateful path, wide passes or masked guesses round differently, which can flip a near tie."
     if not setup.bit_identical:
-        return "On this device, logits round differently in wider passes, which can tip a near tie."
+        return "On this device, logits round differently in wider passes, which can flip a near tie."
     return None

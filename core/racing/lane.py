@@ -1,13 +1,18 @@
-"""A request whose steps are recorded, and the one place where lanes are built."""
+"""A lane is a request on a clock of its own, whose steps are recorded. Every lane is built by `open_lanes`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from core.backends.base import Logits
 from core.backends.uncached import Uncached
 from core.conversation import PromptLike, as_messages
 from core.decoding.answer import Answer
+from core.decoding.sampling import distribution, penalize, softmax
 from core.decoding.work import StepOutput
 from core.drafters.fitted import FITTED
 from core.engine.batch import Batch
@@ -15,11 +20,15 @@ from core.engine.engine import engine_of
 from core.engine.request import Request, Timing
 from core.models.loading import variant
 from core.models.pair import Pair
+from core.models.tokenizer import Tokenizer
 from core.progress import Report, silent
 from core.racing.contenders import BASELINE, CONTENDERS, Contender
-from core.racing.explanation import Explainer
-from core.racing.record import Lane, Step
+from core.racing.steps import Guess, Lane, Probabilities, Step, Token
 from core.settings import NO_DRAFTER, Settings
+
+ALTERNATIVES = 3  # top tokens kept of each distribution
+
+View = tuple[NDArray[np.float64], list[tuple[str, float]]]  # every token's probability, and the top tokens
 
 
 class Entrant(NamedTuple):
@@ -43,7 +52,7 @@ class DictatedAnswer(Answer):
 
 
 class TimedLane:
-    """It is on its batch's clock, from when it joined. By default it has the batch to itself."""
+    """Its clock is its batch's, counted from when it joined. By default it has the batch to itself."""
 
     def __init__(
         self,
@@ -59,9 +68,7 @@ class TimedLane:
         drafter = settings.drafter if contender.drafts else NO_DRAFTER
         self._contender = CONTENDERS[BASELINE] if contender.drafts and drafter == NO_DRAFTER else contender
         self.engine, self._usual = engine_of(entrant.pair), entrant.pair.setup
-        with self.engine.turn():
-            pair = variant(entrant.pair, contender.variant, report)
-        pair = replace(pair, drafter_state={})  # or a second run would be guessed from the first
+        pair = variant(entrant.pair, contender.variant, report)  # may take minutes, so outside the engine's lock
         if not contender.cached:
             pair, owner = replace(pair, target=Uncached(pair.target), draft=pair.draft and Uncached(pair.draft)), None
         kind = DictatedAnswer if entrant.dictation else Answer
@@ -128,14 +135,82 @@ class TimedLane:
         pair, context = self.request.pair, self.request.answer.prompt_length
         if not self.request.draft or any(step.draft_seconds for step in self.steps):
             return None
-        if pair.draft_is_useless:
-            return "On a sample text, its guesses were nothing like the target's tokens."
         if not pair.costs.saving(FITTED.first_choice, context):
             return (
                 f"One pass of the draft model costs {pair.costs.draft_pass(context):.2f} of the target's "
                 "here, too much for its guesses to pay."
             )
-        return "What it could add to the other guesses would not have repaid its reading of the prompt."
+        return "What it could add to the other guesses would not have repaid its prefill."
+
+
+class Explainer:
+    """A step's guesses and tokens as the record holds them. It runs while the lane's clock is stopped."""
+
+    def __init__(self, tokenizer: Tokenizer, answer: Answer, with_probabilities: bool) -> None:
+        self._tokenizer, self._answer, self._with_probabilities = tokenizer, answer, with_probabilities
+        self._views: dict[int, View] = {}  # by the identity of a row of logits, which siblings share
+
+    def describe(self, outcome: StepOutput) -> tuple[list[Guess], list[Token]]:
+        self._views = {}
+        added, rows = len(outcome.tokens), outcome.logits or []
+        before = self._answer.token_ids[: len(self._answer.token_ids) - added]
+        if self._with_probabilities:
+            rows = [self._answer.constraints.apply(row, before + outcome.tokens[:at]) for at, row in enumerate(rows)]
+        guesses = []
+        for node in outcome.guesses:
+            parent = outcome.guesses.index(node.parent) if node.parent in outcome.guesses else -1
+            text = before + [earlier.token for earlier in node.path[:-1]]
+            verified = parent < min(outcome.kept, added - 1)  # the target got as far as its parent
+            guess = Guess(
+                id=node.token,
+                text=self._tokenizer.piece(node.token),
+                source=node.source,
+                parent=parent,
+                chance=None if node.chance is None else round(min(1.0, node.chance), 4),
+                match=node.match,
+                draft=self._probabilities(node.logits, text, node.token),
+                target=self._probabilities(rows[parent + 1] if verified else None, text, node.token),
+            )
+            guesses.append(guess)
+        corrected = any(guess.parent == outcome.kept - 1 for guess in guesses)
+        origins = [guess.source for guess in guesses[: outcome.kept]]
+        origins.append("correction" if corrected else "bonus" if guesses else "target")
+        pieces = self._answer.transcript.pieces[len(self._answer.transcript.pieces) - added :]
+        tokens = [
+            Token(
+                id=token,
+                text=pieces[place],
+                origin=origins[place],
+                target=self._probabilities(rows[place], before + outcome.tokens[:place], token),
+                logprobs=self._answer.logprobs[place - added] if self._answer.logprobs else None,
+            )
+            for place, token in enumerate(outcome.tokens)
+        ]
+        return guesses, tokens
+
+    def _probabilities(self, logits: Logits | None, text: list[int], token: int) -> Probabilities | None:
+        if logits is None or not self._with_probabilities:
+            return None
+        if id(logits) not in self._views:
+            self._views[id(logits)] = self._view(logits, text)
+        chances, top = self._views[id(logits)]
+        return Probabilities(probability=round(float(chances[token]), 5) if token < len(chances) else 0, top=top)
+
+    def _view(self, logits: Logits, text: list[int]) -> View:
+        """The distribution that was sampled from; for greedy decoding, the one at temperature 1."""
+        settings = self._answer.settings
+        if settings.temperature == 0:
+            chances = softmax(penalize(logits, text, settings.repetition_penalty))
+        else:
+            chances = np.zeros(len(logits))
+            tokens, probabilities = distribution(logits, text, settings)
+            chances[tokens] = probabilities
+        rest, top = chances.copy(), []
+        for _ in range(ALTERNATIVES):
+            if rest[best := int(rest.argmax())] > 0:
+                top.append((self._tokenizer.piece(best), round(float(rest[best]), 5)))
+            rest[best] = 0
+        return chances, top
 
 
 @contextmanager
@@ -158,17 +233,17 @@ def open_lanes(
             # Once for all the lanes that phrase it alike, since a template may tell the time.
             phrasing = pair.tokenizer, pair.target.max_context, settings.system, settings.raw, settings.think
             if phrasing not in prompts:
-                prompts[phrasing] = pair.encode_for(prompt, settings)
+                prompts[phrasing] = pair.encode_prompt(prompt, settings).tokens
             lanes[name] = TimedLane(entrant, prompt, prompts[phrasing], owner, explain, report)
-        _start_level(list(lanes.values()), reuse_limit)
+        _share_prefix(list(lanes.values()), reuse_limit)
         yield lanes
     finally:
         for lane in lanes.values():
             lane.engine.cancel(lane.request)
 
 
-def _start_level(lanes: list[TimedLane], limit: int | None) -> None:
-    """Before any has read a token, which the others would then find in the cache."""
+def _share_prefix(lanes: list[TimedLane], limit: int | None) -> None:
+    """Give every lane the same cached prefix, before one's prefill adds blocks that the others would then find."""
     with lanes[0].engine.turn():
         shared = min(lane.request.reusable for lane in lanes)
         for lane in lanes:
@@ -181,16 +256,16 @@ def _start_level(lanes: list[TimedLane], limit: int | None) -> None:
 
 
 def read_ahead(lanes: Iterable[TimedLane], should_stop: Callable[[], bool] = lambda: False) -> None:
-    """Between turns, read the lanes' answers as prompts, so that a follow-up can reuse them too."""
+    """Between turns, prefill the lanes' answers, so that a follow-up finds them in the prefix cache too."""
     for lane in lanes:
         pair, answer = lane.request.pair, lane.request.answer
         if answer.owner is not None and answer.output_ids:
             tokens = [*answer.token_ids, 0, 0][: pair.target.max_context - 1]  # a prompt's last two aren't cached
-            reading = Request(pair, Answer(pair, tokens, Settings(max_new_tokens=1), (), answer.owner), NO_DRAFTER)
+            prefill = Request(pair, Answer(pair, tokens, Settings(max_new_tokens=1), (), answer.owner), NO_DRAFTER)
             batch = Batch()
-            batch.waiting.append(reading)
+            batch.waiting.append(prefill)
             try:
-                while len(batch) and not (reading.is_cached or should_stop()):
+                while len(batch) and not (prefill.is_cached or should_stop()):
                     lane.engine.step(batch)
             finally:
-                lane.engine.cancel(reading)
+                lane.engine.cancel(prefill)

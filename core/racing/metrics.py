@@ -1,15 +1,11 @@
 """Every figure, defined once. Across prompts, sums are divided. An undefined figure is None."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from core.racing.record import Lane
+from core.racing.steps import Lane
 
-    Races = Iterable[tuple[Lane, Lane]]  # plain, speculative
+Races = Iterable[tuple[Lane, Lane]]  # plain, speculative
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:
@@ -26,7 +22,7 @@ def first_token_seconds(lane: Lane) -> float | None:
 
 
 def gaps(lane: Lane) -> list[float]:
-    """The pauses in an answer: seconds from each step that brought tokens to the next."""
+    """Inter-token latency: the seconds from each step that brought tokens to the next."""
     return [later - earlier for earlier, later in pairwise(step.clock for step in lane.steps if step.tokens)]
 
 
@@ -95,7 +91,7 @@ def time_spent(lane: Lane) -> dict[str, float]:
     spent = {
         "prefill": sum(step.target_seconds for step in lane.steps if step.kind == "prefill"),
         "drafting": sum(step.draft_seconds for step in lane.steps),
-        "verifying": sum(step.target_seconds for step in lane.steps if step.kind == "round"),
+        "verifying": sum(step.target_seconds for step in lane.rounds),
     }
     return spent | {"the rest": max(0.0, (lane.steps[-1].clock if lane.steps else 0) - sum(spent.values()))}
 
@@ -109,7 +105,7 @@ def cache_bytes(lane: Lane, target_per_token: int, draft_per_token: int) -> int:
 
 def pass_seconds(lanes: list[Lane]) -> float | None:
     """The target's mean time for a round."""
-    rounds = [step.target_seconds for lane in lanes for step in lane.steps if step.kind == "round"]
+    rounds = [step.target_seconds for lane in lanes for step in lane.rounds]
     return ratio(sum(rounds), len(rounds))
 
 
@@ -120,7 +116,7 @@ def verify_cost(plain: list[Lane], speculative: list[Lane]) -> float | None:
 
 def draft_cost(plain: list[Lane], speculative: list[Lane]) -> float | None:
     """What a guess cost, in plain passes, leaving out the draft's prefill."""
-    seconds = sum(step.draft_seconds for lane in speculative for step in lane.steps if step.kind == "round")
+    seconds = sum(step.draft_seconds for lane in speculative for step in lane.rounds)
     return ratio(ratio(seconds, sum(lane.drafted for lane in speculative)), pass_seconds(plain))
 
 

@@ -8,7 +8,7 @@ the faster side did something that could make it so.
                           ├──────●──────┤       unclear
                                       ├──●──┤   faster
 
-The speed-up is that of the whole wait, the prompt's reading included. With enough prompts, the range is a 95%
+The speed-up is that of the whole answer, prefill included. With enough prompts, the range is a 95%
 interval over them. With fewer, it comes from how unsteady the passes were, and it speaks for those prompts only.
 """
 
@@ -21,8 +21,8 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from core.racing import metrics
-from core.racing.contenders import CONTENDERS
-from core.racing.record import Lane, Record
+from core.racing.record import Record
+from core.racing.steps import Lane
 
 MARGIN = 0.03  # by choice: a smaller difference is not worth acting on, however steady
 FEWEST_PROMPTS = 3  # for an interval over prompts
@@ -78,7 +78,7 @@ def compare(races: Races, figure: Figure = metrics.speedup, conversations: Conve
 
 
 def of_race(record: Record) -> Gain | None:
-    gain = compare([record.unpadded])
+    gain = compare([record.lanes])
     if gain and record.autoregressive.contender == record.speculative.contender:
         return replace(gain, has_cause=False)
     return gain
@@ -124,15 +124,15 @@ def _student(freedom: float) -> float:
 
 def _unsteadiness(races: Races) -> float:
     """The share by which the machine may have moved the ratio of the two sides' clocks."""
-    # Where both lanes read the prompt in the same way, all that parts their first tokens is noise.
+    # Where both lanes prefill in the same way, any gap between their first tokens is noise.
     apart = [
         (metrics.first_token_seconds(one) or 0) - (metrics.first_token_seconds(other) or 0)
         for one, other in races
         if _same_passes(one, other)
     ]
     clocks = [metrics.waits(race) or (0, 0) for race in races]
-    reading = metrics.ratio(2 * math.hypot(*apart), min(map(sum, zip(*clocks, strict=True)))) or 0
-    return math.hypot(reading, *(_scatter(side) for side in zip(*races, strict=True)))
+    prefill = metrics.ratio(2 * math.hypot(*apart), min(map(sum, zip(*clocks, strict=True)))) or 0
+    return math.hypot(prefill, *(_scatter(side) for side in zip(*races, strict=True)))
 
 
 def _scatter(lanes: Sequence[Lane]) -> float:
@@ -140,7 +140,7 @@ def _scatter(lanes: Sequence[Lane]) -> float:
 
     A pass is the same work as the one before, but for its number of guesses. The rest is the machine's doing.
     """
-    rounds = [[step for step in lane.steps if step.kind == "round"] for lane in lanes]
+    rounds = [lane.rounds for lane in lanes]
     longer = np.concatenate([np.diff([step.target_seconds for step in steps]) for steps in rounds])
     wider = np.concatenate([np.diff([len(step.guesses) for step in steps]) for steps in rounds])
     freedom = len(longer) - bool(wider.any())
@@ -154,15 +154,14 @@ def _scatter(lanes: Sequence[Lane]) -> float:
 
 
 def _same_passes(one: Lane, other: Lane) -> bool:
-    return (CONTENDERS[one.contender].cached, one.target) == (CONTENDERS[other.contender].cached, other.target)
+    return (one.method.cached, one.target) == (other.method.cached, other.target)
 
 
 def _could_win(winner: Lane, loser: Lane) -> bool:
     """It kept a guess, ran on other weights or caches, or was spared the time that the other spent on guessing."""
-    ours, theirs = CONTENDERS[winner.contender], CONTENDERS[loser.contender]
     compared = metrics.token_clocks(winner)[: len(loser.token_ids)]  # a stopped race leaves the rest out
     if compared and winner.until(compared[-1]).accepted:
         return True
     if not _same_passes(winner, loser):
         return True
-    return theirs.drafts and (loser.drafted > 0 or not ours.drafts)
+    return loser.method.drafts and (loser.drafted > 0 or not winner.method.drafts)

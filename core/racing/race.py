@@ -1,4 +1,4 @@
-"""The fair race: lanes take turns at the whole CPU, so that noise hits both alike."""
+"""The fair race: the lanes alternate on the whole CPU, so that noise hits both alike."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,8 @@ from core.models.pair import Pair
 from core.progress import Report, silent
 from core.racing.contenders import BASELINE, CHALLENGER, contender
 from core.racing.lane import Entrant, open_lanes, read_ahead
-from core.racing.record import Record, Step
+from core.racing.record import Record
+from core.racing.steps import Step
 from core.settings import Settings
 
 # OpenVINO pays a few milliseconds whenever a pass's width changes. Alone, plain decoding never
@@ -48,8 +49,8 @@ class Race:
     Iterating yields (lane name, step). Leave the loop to stop the race; `record()` works at any time.
     The baseline's lane is called `autoregressive` and the challenger's `speculative`, whoever they are.
 
-    Both lanes reuse the KV cache of what the same `owner` has had read before. With None, nothing is reused or kept.
-    The last message is always read, so that a repeated race does the same work.
+    Both lanes reuse the KV cache of the same `owner`'s earlier prompts. With None, nothing is reused or kept.
+    The last message is always prefilled, so that a repeated race does the same work.
     """
 
     def __init__(
@@ -64,14 +65,15 @@ class Race:
         report: Report = silent,
     ) -> None:
         self.pair, self.settings = pair, (settings or Settings()).for_pair(pair)
-        pair.encode_for(prompt, self.settings)  # refuses a huge one before anything else looks at it
-        self.messages = as_messages(prompt)
-        self.prompt = self.messages[-1].content
+        said = pair.encode_prompt(prompt, self.settings).messages  # with the settings' system message
+        self.messages = as_messages(prompt, may_be_blank=True)
+        self.prompt = next((each for each in reversed(said) if each.role != "system"), said[-1]).content
+        self._note = pair.tokenizer.conversation_note(said, self.settings.raw, self.settings.think)
         entrants = {
             "autoregressive": Entrant(pair, self.settings, contender(baseline)),
             "speculative": Entrant(pair, self.settings, contender(challenger)),
         }
-        earlier = pair.tokens_before_last_message(as_messages(prompt, self.settings.system), self.settings)
+        earlier = pair.tokens_before_last_message(said, self.settings)
         opened = ExitStack()
         self._lanes = opened.enter_context(open_lanes(prompt, entrants, owner, earlier, True, report))
         self._close = weakref.finalize(self, opened.close)
@@ -89,22 +91,18 @@ class Race:
         return self._lanes[lane].finished
 
     def read_ahead(self, should_stop: Callable[[], bool] = lambda: False) -> None:
-        """After the race, on nobody's clock, prepare for a follow-up."""
+        """After the race, off the clock, prepare for a follow-up."""
         read_ahead(self._lanes.values(), should_stop)
 
     def record(self) -> Record:
         setup = self.pair.setup
-        if note := self.pair.tokenizer.conversation_note(
-            as_messages(self.messages, self.settings.system), self.settings.raw, self.settings.think
-        ):
-            setup = setup.model_copy(update={"notes": [*setup.notes, note]})
         return Record(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             prompt=self.prompt,
             messages=self.messages,
             prompt_tokens=self._lanes["speculative"].request.answer.prompt_length,
             settings=self.settings,
-            setup=setup,
+            setup=setup.model_copy(update={"notes": [*setup.notes, self._note]}) if self._note else setup,
             autoregressive=self._lanes["autoregressive"].result(),
             speculative=self._lanes["speculative"].result(),
         )

@@ -15,7 +15,7 @@ from demo.ui.screen import Screen, shipped
 from demo.view import tour
 from demo.view.events import tour_event
 
-STEPS = [*(duel.title for duel in tour.DUELS), tour.SUM_UP]
+STEPS = [*(duel.title for duel in tour.LESSONS), tour.SUM_UP]
 # Whatever else takes the player ends the tour, so that no step stays marked above another race.
 SHOW_CONTROLS = "cue => [!cue?.tour, !!cue?.tour].map(visible => ({__type__: 'update', visible}))"
 
@@ -45,9 +45,9 @@ def tour_buttons(screen: Screen) -> None:
     def go(where: Callable[[int], int]) -> Any:
         async def show_step(inputs: Updates, request: gr.Request) -> Updates:
             visit = screen.visit(request, inputs[screen.browser])
-            place = min(max(where(place_of(inputs)), 0), len(tour.DUELS))
-            gains = [gain(screen, visit, duel, jobs_of(inputs).get(duel.name)) for duel in tour.DUELS[:place]]
-            has_race = place < len(tour.DUELS)
+            place = min(max(where(place_of(inputs)), 0), len(tour.LESSONS))
+            gains = [gain(screen, visit, duel, jobs_of(inputs).get(duel.name)) for duel in tour.LESSONS[:place]]
+            has_race = place < len(tour.LESSONS)
             cue = await screen.play(visit, Replay(STEPS[place], [encode(tour_event(gains))], ""))
             return {
                 screen.player: cue | {"tour": True},
@@ -61,7 +61,7 @@ def tour_buttons(screen: Screen) -> None:
 
     async def race_step(inputs: Updates, request: gr.Request) -> Updates:
         visit = screen.visit(request, inputs[screen.browser])
-        duel = tour.DUELS[min(place_of(inputs), len(tour.DUELS) - 1)]
+        duel = tour.LESSONS[min(place_of(inputs), len(tour.LESSONS) - 1)]
         if inputs[recorded] or not can_race(screen, visit, duel):
             cue = await screen.play(visit, shipped(duel.file))
         else:
@@ -83,7 +83,7 @@ def tour_buttons(screen: Screen) -> None:
     screen.player.change(None, screen.player, [begin, controls], js=SHOW_CONTROLS)
 
 
-def can_race(screen: Screen, visit: Visit, duel: tour.Duel) -> bool:
+def can_race(screen: Screen, visit: Visit, duel: tour.Lesson) -> bool:
     setup = screen.stage.engine.status.setup if screen.stage.config.pairs else None
     if not setup:
         return False
@@ -94,7 +94,7 @@ def can_race(screen: Screen, visit: Visit, duel: tour.Duel) -> bool:
     return setup.draft is not None or not contender(recording.speculative.contender).drafts
 
 
-def race_live(screen: Screen, visit: Visit, duel: tour.Duel) -> player.Cue:
+def race_live(screen: Screen, visit: Visit, duel: tour.Lesson) -> player.Cue:
     """The recording's race again, and not the operator's or the visitor's settings: every tour tells the same story."""
     recording, most = tour.recording(duel), screen.stage.config.limits.new_tokens
     settings = recording.settings.but(max_new_tokens=min(recording.settings.max_new_tokens, most))
@@ -104,10 +104,10 @@ def race_live(screen: Screen, visit: Visit, duel: tour.Duel) -> player.Cue:
     return player.cue(job)
 
 
-def gain(screen: Screen, visit: Visit, duel: tour.Duel, job: object) -> tour.Gain:
+def gain(screen: Screen, visit: Visit, duel: tour.Lesson, job: object) -> tour.Speeds:
     """From the job that last played the step, if that was a live race and ran to its end, or else its recording."""
     entry = screen.history.find(visit, job)
     record = entry.job.record if entry else None
     if record and tour.headline(duel, record):
-        return tour.gain(record, recorded=False)
-    return tour.gain(tour.recording(duel), recorded=True)
+        return tour.speeds(record, recorded=False)
+    return tour.speeds(tour.recording(duel), recorded=True)

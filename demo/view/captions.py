@@ -2,22 +2,23 @@
 
 from core.conversation import Message
 from core.racing import metrics
-from core.racing.contenders import Contender, contender
-from core.racing.record import Lane, Record
+from core.racing.record import Record
 from core.settings import Settings
 from demo.view import wording
-from demo.view.verdict import verdict
 
-COLUMNS = ["Prompt", "Contenders", "Alpha", "Speed-up", "Text", "Settings", "Models"]
+COLUMNS = ["Prompt", "Speed-up", "Contenders", "Alpha", "Text", "Settings", "Models"]
 DRAFTING = {"drafter", "k", "rule", "shape", "prediction"}  # settings that only a lane that guesses has a use for
 
 
-def contenders(record: Record) -> tuple[Contender, Contender]:
-    return contender(record.autoregressive.contender), contender(record.speculative.contender)
+def models(record: Record) -> str:
+    """Those that the lanes ran on, which need not be the setup's."""
+    setup = record.setup
+    drafts = [lane.draft or setup.draft for lane in record.lanes if lane.method.drafts]
+    return wording.described([lane.target or setup.target for lane in record.lanes], [*filter(None, drafts)])
 
 
 def about(record: Record) -> str:
-    return f"{wording.models(record.setup)} · {wording.hardware(record.setup)}"
+    return f"{models(record)} · {wording.hardware(record.setup)}"
 
 
 def recording_label(record: Record) -> str:
@@ -25,7 +26,7 @@ def recording_label(record: Record) -> str:
 
 
 def earlier(record: Record) -> list[Message]:
-    """All that the models read before the prompt."""
+    """The messages before the prompt, the system message included."""
     messages, system = list(record.messages[:-1]), record.settings.system
     if system and all(message.role != "system" for message in messages):
         messages.insert(0, Message(role="system", content=system))
@@ -44,20 +45,19 @@ def row(record: Record) -> list[str]:
     turn = sum(message.role == "user" for message in record.messages)
     return [
         f"Turn {turn}: " * (turn > 1) + shortened(record.prompt, 80),
+        wording.times(record.speedup) + " (stopped)" * record.stopped,
         wording.capital(" vs ".join(wording.names(record))),
         wording.percent(metrics.alpha([record.speculative])),
-        wording.times(record.speedup) + " (stopped)" * record.stopped,
-        {None: wording.MISSING, True: "identical", False: "differs"}[verdict(record).identical],
+        wording.MISSING if record.speedup is None else "identical" if record.identical else "differs",
         settings(record),
-        wording.models(record.setup),
+        models(record),
     ]
 
 
 def settings(record: Record) -> str:
     """All that could tell two races apart, as it ran: a contender may override what was asked for."""
     given = record.settings
-    guessers = (lane for lane in (record.autoregressive, record.speculative) if contender(lane.contender).drafts)
-    drafting = " vs ".join(dict.fromkeys(_drafting(lane, given) for lane in guessers))
+    drafting = " vs ".join(dict.fromkeys(_drafting(x.method.settings(given)) for x in record.lanes if x.method.drafts))
     off = {"repetition_penalty"} if given.repetition_penalty == 1 else set()
     changed = given.model_dump(exclude_defaults=True, exclude=DRAFTING | off | {"temperature"})
     changed = {"max_new_tokens": given.max_new_tokens} | ({"seed": given.seed} if given.temperature else {}) | changed
@@ -70,11 +70,10 @@ def shortened(text: str, most: int) -> str:
     return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
-def _drafting(lane: Lane, given: Settings) -> str:
-    own = contender(lane.contender).settings(given)
+def _drafting(own: Settings) -> str:
     said = [f"drafter {own.drafter}", f"K {own.k}"]
-    if own.shape != "auto":
-        said.append("shape tree" if any(step.branches > 1 for step in lane.steps) else "shape chain")
+    if own.shape == "chain":
+        said.append("shape chain")
     if own.temperature:
         said.append(own.rule)
     if own.prediction:

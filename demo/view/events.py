@@ -2,151 +2,93 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any
 
 from core.progress import size_text
 from core.racing import metrics
-from core.racing.record import Lane, Record, Step
+from core.racing.record import Record
+from core.racing.steps import Lane, Step
 from demo.view import captions, narration, plots, tour, wording
 from demo.view.verdict import verdict
 
-Event = Mapping[str, Any]  # any event, as JSON has it
+Event = Mapping[str, Any]  # as JSON has it
 
 LANES = ("autoregressive", "speculative")  # the record's names for the baseline and the challenger
 BUDGET_SECONDS = 0.1  # for each token: about as fast as people read
 
 
-class LaneIntro(TypedDict):
-    label: str
-    about: str
-    guesses: bool
-
-
-class Earlier(TypedDict):
-    summary: str
-    messages: list[tuple[str, str]]  # role and content
-
-
-class StartEvent(TypedDict):
-    type: Literal["start"]
-    prompt: str
-    prompt_tokens: int
-    max_new_tokens: int
-    about: str
-    lanes: dict[str, LaneIntro]
-    earlier: Earlier | None
-    recording: str | None  # its label, unless the race is live
-    duel: tuple[str, str] | None  # if it is one of the tour's: its title and its idea
-
-
-class StepEvent(TypedDict):
-    type: Literal["step"]
-    lane: str
-    last: bool
-    step: dict[str, Any]
-    tokens: list[str]  # a sentence on each
-    guesses: list[str]
-    walk: list[str] | None  # a sentence for each stage of the stepper
-
-
-class EndEvent(TypedDict):
-    type: Literal["end"]
-    record: dict[str, Any]  # without its steps, which the player has already
-    verdict: dict[str, Any]
-    difference: int | None
-    table: list[list[str]]
-    charts: dict[str, Any]
-    row: list[str]  # in the table of races
-    seconds: tuple[float, float] | None  # each lane's clock at the last token that both reached
-    mark: plots.Mark | None
-    until: NotRequired[float]  # the clock at which Stop cut the race
-
-
-class ChartEvent(TypedDict):
-    """What the tour shows between its races."""
-
-    type: Literal["chart"]
-    duel: tuple[str, str]  # the next step's title and idea, or the conclusion
-    chart: dict[str, Any]
-    text: str
-
-
-def start_event(record: Record, recording: str | None = None) -> StartEvent:
-    intros = (
-        LaneIntro(label=label, about=each.about, guesses=each.drafts)
-        for label, each in zip(lane_labels(record), captions.contenders(record), strict=True)
-    )
-    duel = tour.duel_of(record)
-    before = captions.earlier(record)
-    said: list[tuple[str, str]] = [(message.role, message.content) for message in before]
+def start_event(record: Record, recording: str | None = None) -> Event:
+    lesson, before = tour.lesson_of(record), captions.earlier(record)
+    said = [(message.role, message.content) for message in before]
     return {
         "type": "start",
         "prompt": record.prompt,
         "prompt_tokens": record.prompt_tokens,
         "max_new_tokens": record.settings.max_new_tokens,
         "about": captions.about(record),
-        "lanes": dict(zip(LANES, intros, strict=True)),
-        "earlier": Earlier(summary=captions.summary(before), messages=said) if before else None,
-        "recording": recording,
-        "duel": (duel.title, duel.idea) if duel else None,
+        "lanes": {
+            name: {"label": label, "about": lane.method.about, "guesses": lane.method.drafts}
+            for name, label, lane in zip(LANES, lane_labels(record), record.lanes, strict=True)
+        },
+        "earlier": {"summary": captions.summary(before), "messages": said} if before else None,
+        "recording": recording,  # its label, unless the race is live
+        "duel": (lesson.title, lesson.idea) if lesson else None,  # if it is one of the tour's races
     }
 
 
-def step_event(lane: str, step: Step, race: Record, last: bool) -> StepEvent:
+def step_event(lane: str, step: Step, race: Record, last: bool) -> Event:
     """Of `race`, only what is known at its start is read."""
-    contender = captions.contenders(race)[LANES.index(lane)]
+    contender = race.lanes[LANES.index(lane)].method
     settings = contender.settings(race.settings)
-    walks = contender.drafts and step.kind == "round"
     return {
         "type": "step",
         "lane": lane,
         "last": last,
         "step": step.model_dump(exclude_defaults=True),
+        # A sentence on each token, on each guess, and on each stage of the stepper.
         "tokens": [narration.about_token(step, place, settings) for place in range(len(step.tokens))],
         "guesses": [narration.about_guess(step, place, settings) for place in range(len(step.guesses))],
-        "walk": narration.walk(step, race.setup) if walks else None,
+        "walk": narration.walk(step, race.setup) if contender.drafts and step.kind == "round" else None,
     }
 
 
-def end_event(record: Record, until: float | None = None) -> EndEvent:
-    event: EndEvent = {
+def end_event(record: Record, until: float | None = None) -> Event:
+    """`until` is the clock at which Stop cut the race."""
+    result, lesson = verdict(record), tour.lesson_of(record)
+    return {
         "type": "end",
-        "record": record.model_dump(exclude={lane: {"steps"} for lane in LANES}),
-        "verdict": asdict(verdict(record)),
-        "difference": metrics.first_difference(record.autoregressive, record.speculative),
+        "record": record.model_dump(exclude={lane: {"steps"} for lane in LANES}),  # the player has the steps already
+        "verdict": asdict(result) | {"headline": (lesson and tour.headline(lesson, record)) or result.headline},
+        "difference": metrics.first_difference(*record.lanes),
         "table": lane_table(record),
         "charts": plots.final_charts(record, lane_labels(record)),
-        "row": captions.row(record),
-        "seconds": metrics.waits(record.unpadded),
+        "row": captions.row(record),  # in the table of races
+        "seconds": metrics.waits(record.lanes),  # each lane's clock at the last token that both reached
         "mark": plots.mark(record),
-    }
-    if (duel := tour.duel_of(record)) and (headline := tour.headline(duel, record)):
-        event["verdict"]["headline"] = headline
-    if until is not None:
-        event["until"] = until
-    return event
+    } | ({} if until is None else {"until": until})
 
 
-def replay_events(record: Record, recording: str | None = None) -> list[StartEvent | StepEvent | EndEvent]:
+def replay_events(record: Record, recording: str | None = None) -> list[Event]:
     steps = [
         step_event(name, step, record, step is lane.steps[-1] and lane.finish_reason != "stopped")
-        for name, lane in zip(LANES, (record.autoregressive, record.speculative), strict=True)
+        for name, lane in zip(LANES, record.lanes, strict=True)
         for step in lane.steps
     ]
     return [start_event(record, recording or captions.recording_label(record)), *steps, end_event(record)]
 
 
-def tour_event(gains: list[tour.Gain]) -> ChartEvent:
-    """Given the gains of the steps so far."""
-    ahead = tour.DUELS[len(gains) :]
-    said = (ahead[0].title, ahead[0].idea) if ahead else (tour.SUM_UP, tour.conclusion(gains))
-    return {"type": "chart", "duel": said, "chart": tour.chart(gains).to_plotly_json(), "text": tour.small_print(gains)}
+def tour_event(results: list[tour.Speeds]) -> Event:
+    """What the tour shows after these steps' races: their chart, and the next step's idea or the conclusion."""
+    ahead = tour.LESSONS[len(results) :]
+    said = (ahead[0].title, ahead[0].idea) if ahead else (tour.SUM_UP, tour.conclusion(results))
+    chart = tour.chart(results).to_plotly_json()
+    return {"type": "chart", "duel": said, "chart": chart, "text": tour.small_print(results)}
 
 
 def lane_labels(record: Record) -> list[str]:
     """What heads each lane's pane, plots and column."""
-    duel = tour.duel_of(record)
-    return [*map(wording.capital, duel.lanes if duel else wording.names(record))]
+    lesson = tour.lesson_of(record)
+    return [*map(wording.capital, lesson.lanes if lesson else wording.names(record))]
 
 
 def lane_table(record: Record) -> list[list[str]]:
@@ -165,7 +107,7 @@ def lane_table(record: Record) -> list[list[str]]:
             "KV cache memory": size_text(cache) if cache >= 1e6 else f"{cache / 1e3:.0f} kB",
         }
 
-    plain, speculative = map(column, record.unpadded)
+    plain, speculative = map(column, record.lanes)
     return [["Figure", *lane_labels(record)], *([name, plain[name], speculative[name]] for name in plain)]
 
 

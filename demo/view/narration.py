@@ -7,7 +7,7 @@ guess `p` is token `p + 1`, and it gave none on the children of a guess that it 
 from core.drafters import DRAFTERS
 from core.drafters.drafter import Drafter
 from core.models.setup import Setup
-from core.racing.record import Guess, Step, Token
+from core.racing.steps import Guess, Step, Token
 from core.settings import Settings
 from demo.view.wording import capital, count, listed, percent, quoted
 
@@ -16,7 +16,7 @@ def about_guess(step: Step, place: int, settings: Settings) -> str:
     guess = step.guesses[place]
     guessed = _guessed(guess)
     if guess.parent >= step.kept:
-        return f"{guessed} It followed a wrong guess, so it was thrown away unjudged."
+        return f"{guessed} It followed a rejected guess, so it was discarded without being verified."
     kept, chosen = place < step.kept, step.tokens[guess.parent + 1 :][:1]
     if not chosen:
         return f"{guessed} The answer had ended before it."
@@ -45,10 +45,10 @@ def about_token(step: Step, place: int, settings: Settings) -> str:
         which = f"the guess{'es' * (len(rejected) > 1)} {listed(rejected)}"
         return f"The target rejected {which} and put in {how}, from the same pass."
     if token.origin == "bonus":
-        return "A branch of guesses was kept to its end, and the same pass already held the token after it."
+        return "A whole branch of guesses was kept, and the same forward pass also predicted the token after it."
     if step.kind == "prefill":
-        return "The first token comes from the target's pass over the prompt."
-    return "The target wrote this token alone, in a pass of its own."
+        return "The first token comes from the prefill, the target's forward pass over the prompt."
+    return "The target generated this token by itself, in a forward pass of its own."
 
 
 def walk(step: Step, setup: Setup) -> list[str]:
@@ -57,18 +57,18 @@ def walk(step: Step, setup: Setup) -> list[str]:
     if not guessed:
         return [
             "No guess was worth making, so this round is a plain one.",
-            "The target reads the last token, in one pass.",
+            "The target runs one forward pass on the last token.",
             "It adds one token of its own.",
             "Nothing needs rolling back.",
         ]
     by = listed([_drafter(source).label for source in dict.fromkeys(guess.source for guess in step.guesses)])
     branches = step.branches
     shape = f", as a tree with {branches} branches" if branches > 1 else ""
-    apart = " Each guess sees only its own branch." if branches > 1 else ""
+    apart = " Each guess attends only to its own branch." if branches > 1 else ""
     return [
         f"{capital(by)} proposed {count(guessed, 'token')}{shape}.",
-        f"One pass of the target reads the last token and {count(guessed, 'guess')}, and says what should follow "
-        f"each.{apart}",
+        f"One forward pass of the target takes the last token and {count(guessed, 'guess')}, and predicts the token "
+        f"after each.{apart}",
         f"{step.kept} of {guessed} kept. {_own_token(step.tokens[step.kept :])}",
         _rollback(guessed - step.kept, branches, setup),
     ]
@@ -77,12 +77,12 @@ def walk(step: Step, setup: Setup) -> list[str]:
 def _rollback(dropped: int, branches: int, setup: Setup) -> str:
     if not dropped:
         return "Every guess was kept, so nothing needs rolling back."
-    forget = f"The caches forget {count(dropped, 'guess')}"
+    drop = f"The KV caches drop {count(dropped, 'guess')}"
     if setup.target.kernels == "stateful":
-        return f"{forget}. On this device's stateful path the model holds its own cache, and is told what to drop."
+        return f"{drop}. On this device's stateful path the model holds its own cache, and is told what to drop."
     if branches > 1:
-        return f"{forget}. The kept branch stays, and the other branches' room is used again."
-    return f"{forget} by lowering their length. Nothing is copied."
+        return f"{drop}. The kept branch stays, and the other branches' slots are reused."
+    return f"{drop} by lowering their length. Nothing is copied."
 
 
 def _drafter(source: str) -> type[Drafter]:

@@ -11,7 +11,7 @@ from core.racing.record import Record
 # From Okabe and Ito's palette, chosen to show on light and dark alike. Line styles and patterns repeat each cue.
 PLAIN, SPECULATIVE, REJECTED = "#8b95a5", "#2b8fd9", "#e0762b"
 SERIES = (SPECULATIVE, REJECTED, "#009e73", "#cc79a7", PLAIN, "#c9a800")
-# In the player, a hue says who wrote a token, so the lanes have none. charts.js takes these from player.css.
+# In the player, a hue says where a token came from, so the lanes have none. charts.js takes these from player.css.
 LANE_COLOURS = "var(--dr-plain)", "var(--dr-ink)"
 DRAFTER_NAMES = {drafter.name: drafter.label.removeprefix("the ") for drafter in DRAFTERS}
 GRID = "rgba(128,136,150,0.22)"
@@ -70,12 +70,12 @@ def final_charts(record: Record, labels: list[str]) -> dict[str, Any]:
 
 
 def mark(record: Record) -> Mark | None:
-    """None unless plain decoding raced a lane that guessed."""
-    plain, speculative = ([lane] for lane in record.unpadded)
-    rounds = sum(step.kind == "round" for step in record.speculative.steps)
+    """None unless plain decoding raced a lane that drafted."""
+    plain, speculative = ([lane] for lane in record.lanes)
+    rounds = record.speculative.rounds
     levels = sum(made for _, made in metrics.acceptance_by_position(record.speculative))
-    drafting = sum(step.draft_seconds for step in record.speculative.steps if step.kind == "round")
-    alpha, k, speedup = metrics.alpha(speculative), metrics.ratio(levels, rounds), record.decode_speedup
+    drafting = sum(step.draft_seconds for step in rounds)
+    alpha, k, speedup = metrics.alpha(speculative), metrics.ratio(levels, len(rounds)), record.decode_speedup
     draft_cost = metrics.ratio(metrics.ratio(drafting, levels), metrics.pass_seconds(plain))
     verify_cost = metrics.verify_cost(plain, speculative)
     if record.autoregressive.contender != "plain" or alpha is None or draft_cost is None:
@@ -107,7 +107,7 @@ def _positions(record: Record) -> go.Figure:
 
 
 def _time(record: Record, labels: list[str]) -> go.Figure:
-    spent = [metrics.time_spent(lane) for lane in record.unpadded]
+    spent = [metrics.time_spent(lane) for lane in record.lanes]
     bars = [
         go.Bar(
             name=name, x=[part.replace("verifying", "verifying or<br>decoding") for part in parts], y=[*parts.values()]

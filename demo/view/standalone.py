@@ -26,7 +26,7 @@ def export_html(records: list[Record], title: str | None = None) -> str:
     """One file that replays these races with no network."""
     steps = []
     for number, record in enumerate(records, 1):
-        prompt, duel, *_, settings, models = captions.row(record)
+        prompt, _, duel, *_, settings, models = captions.row(record)
         note = f"{duel} · {models} · {settings}"
         steps.append({"title": f"{number}. {prompt}", "note": note, "events": replay_events(record)})
     return _page("export.js", title, steps, assets.plotly_script())
@@ -34,12 +34,12 @@ def export_html(records: list[Record], title: str | None = None) -> str:
 
 def tour_html(title: str | None = None) -> str:
     """The recorded tour as one file, such as a Static Space serves."""
-    gains = [tour.gain(tour.recording(duel), recorded=True) for duel in tour.DUELS]
+    results = [tour.speeds(tour.recording(lesson), recorded=True) for lesson in tour.LESSONS]
     steps: list[dict[str, Any]] = [
-        {"title": duel.title, "note": "", "events": replay_events(tour.recording(duel))}
-        for duel in (*tour.DUELS, tour.LOSS)
+        {"title": lesson.title, "note": "", "events": replay_events(tour.recording(lesson))}
+        for lesson in (*tour.LESSONS, tour.LOSS)
     ]
-    steps.insert(len(gains), {"title": tour.SUM_UP, "note": "", "events": [tour_event(gains)]})
+    steps.insert(len(results), {"title": tour.SUM_UP, "note": "", "events": [tour_event(results)]})
     return _page("export.js", title, steps, assets.plotly_script())
 
 

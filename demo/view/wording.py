@@ -63,12 +63,17 @@ def names(record: Record) -> tuple[str, str]:
 
 
 def models(setup: Setup) -> str:
-    target, *draft = (
-        f"{model.name.rsplit('/', 1)[-1]} {model.precision.upper()} ({backend(model)})"
-        for model in (setup.target, setup.draft)
-        if model
+    return described([setup.target], [setup.draft] if setup.draft else []) + ", with no draft model" * (not setup.draft)
+
+
+def described(targets: list[ModelInfo], drafts: list[ModelInfo]) -> str:
+    """Each list holds one model, as each lane ran it."""
+    return ", drafted by ".join(
+        f"{runs[0].name.rsplit('/', 1)[-1]} "
+        + " vs ".join(dict.fromkeys(f"{run.precision.upper()} ({backend(run)})" for run in runs))
+        for runs in (targets, drafts)
+        if runs
     )
-    return f"{target}, drafted by {draft[0]}" if draft else f"{target}, with no draft model"
 
 
 def backend(model: ModelInfo) -> str:

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from core.racing import metrics, noise
-from core.racing.record import Lane, Step, Token
+from core.racing.steps import Lane, Step, Token
 from tests.toy import made_up_record
 
 SIMULATIONS = 1000  # the share that is covered then strays by about 0.007

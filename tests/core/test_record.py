@@ -25,17 +25,13 @@ def test_figures_follow_their_definitions():
     assert metrics.expected_speedup(1, 0, 4) == 5
 
 
-def padded(record, overhead, **changes):
-    return record.model_copy(update={"setup": record.setup.model_copy(update={"exact_overhead": overhead})} | changes)
+def padded(record, overhead):
+    return record.model_copy(update={"setup": record.setup.model_copy(update={"exact_overhead": overhead})})
 
 
-def test_no_figure_gains_from_what_exact_mode_costs_plain_decoding():
-    record = padded(made_up_record(0.2 + 3 * 1.25, 1.2), 0.25)
-    assert (record.speedup, record.decode_speedup) == approx((3.2 / 1.2, 3))
-    assert Record.from_json(record.to_json()) == record and record.autoregressive.steps[-1].clock == approx(3.95)
-    swapped = padded(record, 0.25, autoregressive=record.speculative, speculative=record.autoregressive)
-    assert swapped.speedup == approx(1.2 / 3.2)
-    assert padded(record, 0.25, settings=record.settings.but(exact=False)).speedup == approx(3.95 / 1.2)
+def test_figures_are_of_the_measured_times_whatever_exact_mode_cost():
+    record = Record.from_json(padded(made_up_record(13.5, 8.1), 0.3).to_json())
+    assert (record.speedup, record.decode_speedup) == approx((13.5 / 8.1, 13.3 / 7.9))
 
 
 def test_alpha_ignores_guesses_after_the_first_wrong_one():

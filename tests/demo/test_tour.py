@@ -9,38 +9,42 @@ import pytest
 from core.prompts import read_prompts
 from demo import assets
 from demo.ui.how import pass_costs
-from demo.view import tour
+from demo.view import plots, tour
 from demo.view.events import end_event
 from scripts import recordings
 from tests.toy import SETUP, made_up_record
 
-CACHE = tour.DUELS[0]
+CACHE = tour.LESSONS[0]
 
 
-@pytest.mark.parametrize("duel", tour.DUELS, ids=lambda duel: duel.name)
-def test_a_recording_is_a_whole_race_of_the_default_pair_on_the_tours_prompt(duel):
-    record = tour.recording(duel)
-    assert (tour.duel_of(record), record.prompt, record.stopped) == (duel, tour.recording(CACHE).prompt, False)
+@pytest.mark.parametrize("lesson", tour.LESSONS, ids=lambda lesson: lesson.name)
+def test_a_recording_is_a_whole_race_of_the_default_pair_on_the_tours_prompt(lesson):
+    record = tour.recording(lesson)
+    assert (tour.lesson_of(record), record.prompt, record.stopped) == (lesson, tour.recording(CACHE).prompt, False)
     assert record.setup.target.name == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    assert end_event(record)["verdict"]["headline"].startswith(duel.subject)
+    assert end_event(record)["verdict"]["headline"].startswith(lesson.subject)
 
 
 def test_the_losing_race_loses_and_lends_its_reason_to_no_other_settings():
     record = tour.recording(tour.LOSS)
     tokens, cost = tour.mean_round(record)
     assert tokens < cost and "loses" in end_event(record)["verdict"]["headline"]
-    assert tour.duel_of(record.model_copy(update={"settings": record.settings.but(k=2)})) is None
+    assert tour.lesson_of(record.model_copy(update={"settings": record.settings.but(k=2)})) is None
 
 
 @pytest.mark.parametrize(("seconds", "said"), [(2, "wins"), (4, "makes no clear difference"), (8, "loses")])
 def test_a_step_that_does_not_climb_is_named(seconds, said):
     record = made_up_record(4, seconds)
     assert tour.headline(CACHE, record).startswith(f"The KV cache {said}: {4 / seconds:.2f}×")
-    gains = [tour.gain(each, recorded=True) for each in (record, *[made_up_record(4, 2)] * 3)]
+    gains = [tour.speeds(each, recorded=True) for each in (record, *[made_up_record(4, 2)] * 3)]
     assert tour.conclusion(gains).startswith("From 7.9 to 16.7 tokens a second")
-    assert ("The KV cache gained nothing" in tour.conclusion(gains)) == (said != "wins")
+    assert ("The KV cache gained nothing" in tour.conclusion(gains)) == (seconds == 4)
+    assert ("The KV cache lost its race" in tour.conclusion(gains)) == (said == "loses")
+    without, with_it = tour.chart(gains).data
+    assert (without.x[0], with_it.x[0]) == pytest.approx((30 / 3.8, 30 / (seconds - 0.2)))
+    assert (with_it.marker.color[0] == plots.REJECTED) == (said == "loses")
     assert "pace changed" in tour.conclusion(gains)  # the last three win, and all end at the same pace
-    assert "From" not in tour.conclusion([*gains[:3], replace(gains[3], about="another machine")])
+    assert "From" not in tour.conclusion([*gains[:3], replace(gains[3], machine=("another", "machine"))])
 
 
 def test_the_prompt_is_the_benchmarks_median_and_the_page_says_so(tmp_path):

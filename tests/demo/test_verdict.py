@@ -43,9 +43,9 @@ def test_there_is_no_winner_without_a_kept_guess_but_a_loss_stands():
     result = verdict(without_guesses(4 / 1.12))
     assert (result.outcome, result.headline) == (
         "tied",
-        "No winner: speculative decoding ran 1.12× as fast as plain decoding",
+        "No winner, as the difference is noise: speculative decoding ran 1.12× as fast as plain decoding",
     )
-    assert "No kept guess" in result.explanation and "Nothing was drafted" in result.explanation
+    assert "No accepted guess" in result.explanation and "Nothing was drafted" in result.explanation
     assert verdict(without_guesses(5)).outcome == "lost"
 
 
@@ -56,11 +56,17 @@ def test_guesses_kept_after_the_compared_tokens_win_nothing():
     assert (stopped.speedup, verdict(stopped).outcome) == (pytest.approx(1.5), "tied")
 
 
-@pytest.mark.parametrize(("exact", "cost", "outcome"), [(True, 0, "won"), (True, 0.04, "tied"), (False, 0.04, "won")])
-def test_what_exact_mode_costs_the_plain_lane_wins_nothing(exact, cost, outcome):
-    result = verdict(edited(made_up_record(4, 4 / 1.06), {"exact": exact}, {"exact_overhead": cost}))
-    assert result.outcome == outcome
-    assert ("slows plain decoding by 4%" in result.explanation) == (outcome == "tied")
+@pytest.mark.parametrize(("exact", "cost", "said"), [(True, 0.02, False), (True, 0.3, True), (False, 0.3, False)])
+def test_what_exact_mode_costs_the_plain_lane_is_said_beside_the_measured_ratio(exact, cost, said):
+    result = verdict(edited(made_up_record(5.5, 4.3), {"exact": exact}, {"exact_overhead": cost}))
+    assert result.headline.startswith("Speculative decoding wins: 1.28×")
+    assert "slows plain decoding by about 30%" in result.caveat if said else not result.caveat
+
+
+def test_lanes_of_different_lengths_say_which_times_are_compared():
+    result = verdict(made_up_record(3.2, 1.2).until(0.85))
+    assert "2.00×" in result.headline
+    assert result.caveat == "That is for the 7 tokens that both lanes reached: 0.80 s against 0.40 s."
 
 
 @pytest.mark.parametrize(
@@ -74,13 +80,15 @@ def test_a_stall_in_the_baseline_wins_nothing(baseline, stalled):
         step["clock"] += 1
     result = verdict(edited(record, baseline={"contender": baseline, "steps": steps}))
     assert (
-        result.headline.startswith("No winner: speculative decoding ran 1.25×") and "within noise" in result.explanation
+        result.headline.startswith("No winner, as the timings were too noisy: speculative decoding ran 1.25×")
+        and "within noise" in result.explanation
     )
 
 
 def test_a_single_round_says_nothing_of_the_noise_and_wins_nothing():
     result = verdict(made_up_record(4, 2, rounds=1))
     assert result.outcome == "tied" and "too few passes" in result.explanation
+    assert result.headline.startswith("No winner, as the race was too short to judge: speculative decoding ran 2.00×")
 
 
 def test_a_race_stopped_before_the_first_token_claims_nothing():

@@ -9,7 +9,6 @@ from demo import assets
 from demo.view import captions, narration, wording
 from demo.view.events import end_event, lane_table
 from demo.view.results import csv_text
-from demo.view.verdict import verdict
 from tests.core.test_record import padded
 from tests.toy import made_up_record, wordy_pair
 
@@ -21,12 +20,20 @@ def test_the_table_measures_against_the_budget():
     assert table["KV cache memory"] == ["35 kB", "71 kB"]
 
 
-def test_tables_and_plots_leave_out_what_exact_mode_costs_plain_decoding():
-    shown, true = end_event(padded(made_up_record(0.2 + 6 * 1.25, 2.2), 0.25)), end_event(made_up_record(6.2, 2.2))
-    assert (shown["table"], shown["row"]) == (true["table"], true["row"])
-    assert shown["seconds"] == approx(true["seconds"]) and shown["mark"] == approx(true["mark"])
-    assert shown["charts"]["time"]["data"][0]["y"] == approx(true["charts"]["time"]["data"][0]["y"])
-    assert shown["verdict"]["explanation"].startswith(true["verdict"]["explanation"])
+def test_the_verdict_the_tables_and_the_plots_all_give_the_measured_times():
+    shown, true = end_event(padded(made_up_record(13.5, 8.1), 0.3)), end_event(made_up_record(13.5, 8.1))
+    assert all(shown[part] == true[part] for part in ("table", "row", "seconds", "mark", "charts"))
+    assert shown["seconds"] == approx((13.5, 8.1)) and "1.67×" in shown["row"]
+    assert shown["verdict"]["headline"] == "Speculative decoding wins: 1.67× as fast as plain decoding"
+
+
+def test_a_caption_names_the_weights_that_the_lanes_ran_on():
+    record = made_up_record()
+    halves = {"contender": "fp16", "target": record.setup.target.model_copy(update={"precision": "fp16"})}
+    unquantized = record.autoregressive.model_copy(update=halves)
+    mixed = record.model_copy(update={"autoregressive": unquantized})
+    assert captions.models(mixed).startswith("toy-target FP16 (OpenVINO) vs FP32 (OpenVINO), drafted by toy-draft")
+    assert captions.models(mixed.model_copy(update={"speculative": unquantized})) == "toy-target FP16 (OpenVINO)"
 
 
 def test_only_nothing_reads_as_zero():
@@ -38,7 +45,7 @@ def test_rejection_sampling_is_told_with_its_odds():
     step = next(step for step in record.speculative.steps if step.kept == 0 and len(step.guesses) == 3)
     odds = step.guesses[0].target.probability / step.guesses[0].draft.probability
     assert f"p/q = {odds:.0%}. That failed" in narration.about_guess(step, 0, record.settings)
-    assert "unjudged" in narration.about_guess(step, 1, record.settings)
+    assert "without being verified" in narration.about_guess(step, 1, record.settings)
     assert "max(0, p − q)" in narration.about_token(step, 0, record.settings)
 
 
@@ -59,17 +66,12 @@ def test_the_sample_is_a_whole_race_of_the_default_pair():
     [
         ({"repetition_penalty": 1}, "drafter auto, K auto, greedy, up to 40 tokens"),
         ({"repetition_penalty": 1.1}, "drafter auto, K auto, greedy, up to 40 tokens, repetition-penalty 1.1"),
-        ({"shape": "tree"}, "drafter auto, K auto, shape tree, greedy, up to 40 tokens"),
-        ({"shape": "tree", "k": 3}, "drafter auto, K 3, shape chain, greedy, up to 40 tokens"),
-        (
-            {"shape": "tree", "rule": "rejection", "temperature": 1},
-            "drafter auto, K auto, shape chain, rejection, T 1, up to 40 tokens, seed 0",
-        ),
-        ({"challenger": "paper", "k": 2, "shape": "tree"}, "drafter model, K 5, greedy, up to 40 tokens"),
-        ({"challenger": "no-cache", "k": 2, "shape": "tree"}, "greedy, up to 40 tokens"),
+        ({"shape": "chain", "k": 3}, "drafter auto, K 3, shape chain, greedy, up to 40 tokens"),
+        ({"rule": "rejection", "temperature": 1}, "drafter auto, K auto, rejection, T 1, up to 40 tokens, seed 0"),
+        ({"challenger": "paper", "k": 2, "shape": "chain"}, "drafter model, K 5, greedy, up to 40 tokens"),
+        ({"challenger": "no-cache", "k": 2, "shape": "chain"}, "greedy, up to 40 tokens"),
     ],
 )
 def test_a_caption_gives_the_settings_as_they_ran(asked, said):
     record = race(wordy_pair(), "x", max_new_tokens=40, **asked)
     assert captions.settings(record) == said
-    assert ("a chain, not a tree" in verdict(record).explanation) == ("shape chain" in said)

@@ -14,13 +14,13 @@ from tests.serving import presenting, wait_until
 
 
 def rates(record):
-    return pytest.approx([metrics.decode_rate([lane]) for lane in record.unpadded])
+    return pytest.approx([metrics.decode_rate([lane]) for lane in record.lanes])
 
 
 def bars(page):
     """For each step, the tokens a second without its idea and with it."""
-    kept, gained, lost = page.locator("[data-chart=finale]").evaluate("node => node.data.map(({x}) => x)")
-    return [[both + less, both + more] for both, more, less in zip(kept, gained, lost, strict=True)]
+    without, with_it = page.locator("[data-chart=finale]").evaluate("node => node.data.map(({x}) => x)")
+    return [*map(list, zip(without, with_it, strict=True))]
 
 
 def overlapping(labels):
@@ -57,7 +57,7 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
     page, watcher = pages(*PHONE), pages(*PHONE)
     watcher.goto(f"{server.url}watch")
     open_app(page, presenting(server))
-    cache, quantization, paper, ours = tour.DUELS
+    cache, quantization, paper, ours = tour.LESSONS
     click(page, "Take the tour")
     expect_idea(page, cache, "chart")
     click(page, "Next")
@@ -86,7 +86,7 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
             *(rates(tour.recording(duel)) for duel in (cache, quantization, paper)),
             rates(live[ours]),
         ]
-    expect(page.locator(".dr-finale")).to_contain_text("Step 4: raced here, toy-target")
+    expect(page.locator(".dr-finale")).to_contain_text("Raced here (CPU: toy, 1 thread): step 4, toy-target")
     expect(page.locator("#dr-tour-next")).to_be_disabled()
     click(page, "Leave the tour")
     expect(page.locator("#dr-run")).to_be_visible()
@@ -98,11 +98,11 @@ def test_the_recorded_tour_needs_no_server_and_its_labels_keep_apart(pages, tmp_
     (tmp_path / "index.html").write_text(tour_html(), encoding="utf-8")
     page.context.set_offline(True)
     page.goto((tmp_path / "index.html").as_uri())
-    for duel in tour.DUELS:
+    for duel in tour.LESSONS:
         expect_idea(page, duel, "racing")
         page.locator("#dr-moves").get_by_text("Next").click()
     expect(page.locator(".dr-finale .annotation-text")).to_have_count(4)
-    assert bars(page) == [rates(tour.recording(duel)) for duel in tour.DUELS]
+    assert bars(page) == [rates(tour.recording(duel)) for duel in tour.LESSONS]
     assert not overlapping(page.locator(".dr-finale :is(.annotation-text, .xtick text, .xtitle, figcaption)"))
 
 
