@@ -55,12 +55,13 @@ export class Pane {
     if (this.shown > before) this.showLegend();
     if (this.shown > before && this.following) this.text.scrollTop = this.text.scrollHeight;
     const decoding = this.lastClock - this.firstClock;
-    setText(this.values[0], (this.ended ? this.lastClock : clock).toFixed(1));
+    // In tenths, a very short race's times would seem to disagree with its verdict.
+    setText(this.values[0], this.ended ? this.lastClock.toFixed(this.lastClock < 1 ? 2 : 1) : clock.toFixed(1));
     setText(this.values[1], this.tokens > 1 && decoding > 0 ? ((this.tokens - 1) / decoding).toFixed(1) : "–");
     const { prompt_tokens: prompt, max_new_tokens: cap } = this.start;
     this.bar.value = this.ended ? 1 : this.tokens ? this.tokens / cap : this.read / prompt;
-    this.section.dataset.phase = this.ended ? "ended" : this.tokens ? "writing" : "reading";
-    setText(this.phase, this.tokens ? this.tally : `Reading the prompt: ${this.read} of ${prompt}`);
+    this.section.dataset.phase = this.ended ? "ended" : this.tokens ? "decode" : "prefill";
+    setText(this.phase, this.tokens ? this.tally : `Prefill: ${this.read} of ${prompt} prompt tokens`);
     return events.slice(before, this.shown);
   }
 

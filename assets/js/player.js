@@ -25,19 +25,31 @@ export class Player {
     const origins = JSON.parse(root.dataset.origins);
     this.inspector = new Inspector(this.find(".dr-inspector"), origins);
     this.panes = LANES.map((lane) => new Pane(this.find(`.dr-pane[data-lane=${lane}]`), this.inspector, origins));
+    this.panes.forEach(({ text }, place) => {
+      text.addEventListener("click", ({ target }) => this.showRound(LANES[place], this.inspector.roundOf(target) - 1));
+    });
     this.panels = new Panels(root);
-    this.timeline = new Timeline(this.find(".dr-timeline"), LANES, (lane, round) => this.stepInto(lane, round));
+    this.timeline = new Timeline(this.find(".dr-timeline"), LANES, (lane, round) => {
+      if (this.showRound(lane, round)) this.panels.reveal("tree");
+    });
     this.charts = new Charts(root, plotlyUrl);
     this.stepper = new Stepper(this.find(".dr-stepper"), this.inspector);
     this.mayScroll = true; // to the verdict, when it is below the fold
     this.speed = this.find(".dr-rate");
     this.find(".dr-replay").addEventListener("click", () => this.replay());
     this.find(".dr-pause").addEventListener("click", () => this.pause(!this.paused));
+    root.addEventListener("skip", () => this.seek(Infinity));
+    for (const type of ["pointerdown", "keydown", "wheel"]) {
+      addEventListener(type, () => (this.untouchedSinceEnd = false), { capture: true, passive: true });
+    }
     this.find(".dr-show-rejected").addEventListener("change", (event) => {
       root.classList.toggle("dr-with-rejected", event.target.checked);
     });
     // The CSS fits the race into what is left of the first screen.
-    const measure = () => root.style.setProperty("--dr-top", `${root.getBoundingClientRect().top + scrollY}px`);
+    const measure = () => {
+      root.style.setProperty("--dr-top", `${root.getBoundingClientRect().top + scrollY}px`);
+      if (this.untouchedSinceEnd) this.revealVerdict(); // buttons appear above the player once a race has ended
+    };
     const moved = new ResizeObserver(() => requestAnimationFrame(measure));
     for (let box = root; box; box = box.parentElement) moved.observe(box);
   }
@@ -208,6 +220,7 @@ export class Player {
     this.charts.update(LANES.map((lane) => this.race.lanes[lane]), true);
     this.charts.show(end.charts);
     this.stepper.showMostTelling();
+    this.untouchedSinceEnd = true;
     this.revealVerdict();
     this.root.dispatchEvent(new Event("ended"));
   }
@@ -216,8 +229,9 @@ export class Player {
   revealVerdict() {
     const verdict = this.find(".dr-verdict");
     const { top, height } = this.find(".dr-panes").getBoundingClientRect();
-    const watching = height && top < innerHeight;
-    const below = verdict.firstElementChild.getBoundingClientRect().bottom > innerHeight;
+    const watching = height && top < innerHeight && this.root.dataset.state === "ended";
+    const covered = parseFloat(getComputedStyle(document.documentElement).scrollPaddingBottom) || 0; // by a fixed bar
+    const below = verdict.getBoundingClientRect().bottom - this.find("[data-panel=reasons]").offsetHeight > innerHeight - covered;
     if (this.mayScroll && watching && below) verdict.scrollIntoView({ block: "nearest" });
   }
 
@@ -229,10 +243,11 @@ export class Player {
     if (this.find(".dr-status").textContent === LIVE_NOTE) this.say("");
   }
 
-  stepInto(lane, round) {
-    if (this.root.dataset.state !== "ended" || lane !== this.race.guesser) return;
-    this.stepper.goToRound(round);
-    this.panels.reveal("tree");
+  /** Take the tree to one of this lane's rounds. Returns whether it could. */
+  showRound(lane, round) {
+    const can = this.root.dataset.state === "ended" && lane === this.race.guesser && round >= 0;
+    if (can) this.stepper.goToRound(round);
+    return can;
   }
 
   /** A step of the tour has a title and an idea, which stay for as long as its race does. */
