@@ -19,7 +19,7 @@ class FakeHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def add(self, name, /, files=None, **facts):
-        self.repos[name] = {"files": files or {}, "secrets": {}, "private": False, **facts}
+        self.repos[name] = {"files": files or {}, "secrets": {}, "variables": {}, "private": False, **facts}
 
     def answer(self, method, path, body):
         if path == "/api/validate-yaml":
@@ -54,6 +54,13 @@ class FakeHub(ThreadingHTTPServer):
 
     def post_secrets(self, _, repo, body):
         repo["secrets"][json.loads(body)["key"]] = json.loads(body)["value"]
+
+    def get_variables(self, _, repo, __):
+        return {key: {"key": key, "value": value} for key, value in repo["variables"].items()}
+
+    def delete_variables(self, _, repo, body):
+        del repo["variables"][json.loads(body)["key"]]
+        return {}
 
     def post_hardware(self, _, repo, body):
         repo["hardware"] = json.loads(body)["flavor"]
@@ -92,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
-    do_GET = do_POST = do_PUT = serve  # noqa: N815
+    do_GET = do_POST = do_PUT = do_DELETE = serve  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from click import get_current_context
 from click.types import StringParamType
 from typer import Option
 
@@ -18,6 +17,7 @@ from core.prompts import Prompt, PromptFile, read_text
 from core.racing.contenders import BASELINE, CHALLENGER, CONTENDERS, Duel, contender
 from core.settings import drafter_names
 from demo.cli import terminal
+from demo.flags import as_variable
 
 SPEC, DEFAULT = PairSpec(), Settings()
 Command = Callable[..., None]
@@ -32,15 +32,14 @@ class Lines(StringParamType):
 
 def flag(name: str, panel: str, text: str, switch: bool = False, **options: Any) -> Any:
     """An option that the environment variable DRAFTRACE_NAME also sets."""
-    variable = f"DRAFTRACE_{name.upper().replace('-', '_')}"
     options |= {"rich_help_panel": panel, "show_default": not switch, "show_envvar": False}
-    return Option(f"--{name}", help=text, envvar=variable, **options)
+    return Option(f"--{name}", help=text, envvar=as_variable(name), **options)
 
 
 def model_flags(
     pair: Annotated[str | None, flag("pair", "Models", f"A preset: {', '.join(PRESETS)}.")] = None,
-    target: Annotated[str | None, flag("target", "Models", "The large model: a Hub id or a folder.")] = None,
-    draft: Annotated[str | None, flag("draft", "Models", "The small model, auto, or none for lookup.")] = None,
+    target: Annotated[str | None, flag("target", "Models", "The target model: a Hub id or a folder.")] = None,
+    draft: Annotated[str | None, flag("draft", "Models", "The draft model, auto, or none for lookup.")] = None,
     precision: Annotated[str, flag("precision", "Models", "int8, int4, fp16 or fp32.")] = SPEC.precision,
     draft_precision: Annotated[str | None, flag("draft-precision", "Models", "If not the target's.")] = None,
     device: Annotated[str, flag("device", "Models", "CPU, or a GPU that OpenVINO lists.")] = SPEC.device,
@@ -54,8 +53,7 @@ def model_flags(
     models = choose_models(pair, target, draft)
     spec = PairSpec(*models, precision, draft_precision, device, threads, max_context, kernels, trust_remote_code)
     spec = replace(spec, check_memory=not no_memory_check, draft_kernels=draft_kernels)
-    # Before any command, the server's flags are read too, from the environment alone.
-    if spec.draft == AUTO_DRAFT and not get_current_context().invoked_subcommand:
+    if spec.draft == AUTO_DRAFT:
         from core.models.store.prepare import choose_draft  # slow to import
 
         spec = choose_draft(spec, lambda said: terminal.warn(said.message))
@@ -63,27 +61,29 @@ def model_flags(
 
 
 def decoding_flags(
-    max_new_tokens: Annotated[int, flag("max-new-tokens", "Decoding", "The answer's cap.")] = DEFAULT.max_new_tokens,
+    max_new_tokens: Annotated[
+        int, flag("max-new-tokens", "Decoding", "The most tokens to generate.")
+    ] = DEFAULT.max_new_tokens,
     temperature: Annotated[float, flag("temperature", "Sampling", "0 is greedy.")] = DEFAULT.temperature,
     top_p: Annotated[float, flag("top-p", "Sampling", "1 is off.")] = DEFAULT.top_p,
     top_k: Annotated[int, flag("top-k", "Sampling", "0 is off.")] = DEFAULT.top_k,
     repetition_penalty: Annotated[
         float | None, flag("repetition-penalty", "Sampling", "1 is off. By default, the model's own.")
     ] = None,
-    seed: Annotated[int, flag("seed", "Sampling", "The same seed gives the same text.")] = DEFAULT.seed,
-    k: Annotated[str, flag("k", "Speculation", "Guesses in a round: 1 to 16, or auto.")] = "auto",
+    seed: Annotated[int, flag("seed", "Sampling", "The same seed gives the same text. -1 draws one.")] = DEFAULT.seed,
+    k: Annotated[str, flag("k", "Speculation", "Draft tokens a round: 1 to 16, or auto.")] = "auto",
     drafter: Annotated[str, flag("drafter", "Speculation", f"One of {', '.join(drafter_names())}.")] = DEFAULT.drafter,
-    rule: Annotated[str, flag("rule", "Speculation", "coupled or rejection.")] = DEFAULT.rule,
+    rule: Annotated[str, flag("rule", "Speculation", "Sampling: coupled or rejection.")] = DEFAULT.rule,
     raw: Annotated[bool, flag("raw", "Decoding", "Continue the text, with no chat template.", True)] = False,
-    shape: Annotated[str, flag("shape", "Speculation", "Of a round's guesses: auto, chain or tree.")] = DEFAULT.shape,
-    system: Annotated[str | None, flag("system", "Decoding", "A system message, where there is none.")] = None,
+    shape: Annotated[str, flag("shape", "Speculation", "Of the draft: auto (a tree) or chain.")] = DEFAULT.shape,
+    system: Annotated[str | None, flag("system", "Decoding", "A system message, if there is none.")] = None,
     stop: Annotated[
         list[str] | None,
         flag("stop", "Decoding", r"End before this text; \n is a line break. Repeat it for more.", click_type=Lines()),
     ] = None,
     think: Annotated[bool, flag("think", "Decoding", "Let a reasoning model think first.", True)] = False,
-    logprobs: Annotated[int | None, flag("logprobs", "Decoding", "Record log probabilities, with N rivals.")] = None,
-    prediction: Annotated[str, flag("prediction", "Speculation", "What the answer should be, roughly.")] = "",
+    logprobs: Annotated[int | None, flag("logprobs", "Decoding", "Record log probabilities, with the top N.")] = None,
+    prediction: Annotated[str, flag("prediction", "Speculation", "A predicted output, to draft from.")] = "",
     prediction_file: Annotated[Path | None, flag("prediction-file", "Speculation", "Read that from a file.")] = None,
     no_exact: Annotated[bool, flag("no-exact", "Speculation", "Give up bit-identical logits.", True)] = False,
 ) -> Settings:

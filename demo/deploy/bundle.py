@@ -1,9 +1,11 @@
-"""The files of a Space. Only what is listed here is ever uploaded."""
+"""The files of a Space. Only what is listed here is ever uploaded.
+
+Each writer returns what the files tell of their owner, in a line each, to be read before the upload.
+"""
 
 import json
 import re
 import shutil
-from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,19 +13,22 @@ from typing import Any, NamedTuple
 import yaml
 
 import core
-from core import UserError
+from core import Record, Settings, UserError
+from core.bench.conditions import changed_settings
 from core.models.spec import PairSpec
-from core.models.store.source import local_folder
 from core.prompts import NO_GROUP, Prompt
 from core.racing.contenders import BASELINE, CHALLENGER
 from demo.assets import ASSETS, PACKAGE
+from demo.flags import as_variable
+from demo.view.standalone import export_html, tour_html
 
 TAG = "draftrace"  # in a repository's card, it marks the repository as ours to update
 PYTHON_VERSION = "3.11"
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 EXAMPLES_FILE = "assets/own-examples.jsonl"
 ASSET_SUFFIXES = (".css", ".html", ".js", ".json", ".jsonl", ".svg")
-LAUNCHER = '''"""Draftrace on a Space. The Space's variables override these defaults."""
+SHOWN_CHARACTERS = 100
+LAUNCHER = '''"""Draftrace on a Space. The Space's variables override these defaults. Give passwords as its secrets."""
 
 import os
 
@@ -49,27 +54,11 @@ class Page(NamedTuple):
     challenger: str = CHALLENGER
 
 
-def models_of(spec: PairSpec) -> list[str]:
-    return list(dict.fromkeys(filter(None, (spec.target, spec.draft))))
-
-
 def model_repositories(space: str) -> tuple[str, str]:
     return f"{space}-target", f"{space}-draft"
 
 
-def published_spec(space: str, spec: PairSpec) -> PairSpec:
-    """The pair as the Space finds it once its conversions have repositories of their own."""
-    target, draft = model_repositories(space)
-    return replace(spec, target=target, draft=draft if spec.draft else None)
-
-
-def check_models(spec: PairSpec) -> None:
-    for name in models_of(spec):
-        if local_folder(name):
-            raise UserError(f"A Space can't read the folder {name}. Add --publish-models to upload its conversion.")
-
-
-def write_app(folder: Path, spec: PairSpec, page: Page, preloads: list[str]) -> None:
+def write_app(folder: Path, spec: PairSpec, page: Page, preloads: list[str]) -> list[str]:
     _start(folder)
     for name, source, patterns in (
         ("core", Path(core.__file__).parent, ["**/*.py"]),
@@ -93,12 +82,24 @@ def write_app(folder: Path, spec: PairSpec, page: Page, preloads: list[str]) -> 
     gradio = next(pin for pin in pins if pin.startswith("gradio==")).removeprefix("gradio==")
     front = {"sdk": "gradio", "sdk_version": gradio, "python_version": PYTHON_VERSION, "app_file": "app.py"}
     _write_card(folder, page.title, front | ({"preload_from_hub": preloads} if preloads else {}))
+    contents = [
+        "Draftrace's code and assets",
+        f"Its settings: {', '.join(map('='.join, variables(spec, page).items()))}",
+    ]
+    for number, example in enumerate(page.examples or [], 1):
+        turns = " / ".join(map(_short, [*(turn.content for turn in example.messages), *example.follow_ups]))
+        turns += f", with its prediction: {_short(example.prediction)}" if example.prediction else ""
+        contents.append(f"Your example {number}, whole: {turns}")
+    return contents
 
 
-def write_static(folder: Path, html: str, title: str | None) -> None:
+def write_static(folder: Path, title: str | None, races: list[Record]) -> list[str]:
     _start(folder)
-    (folder / "index.html").write_text(html, encoding="utf-8")
+    (folder / "index.html").write_text(export_html(races, title) if races else tour_html(title), encoding="utf-8")
     _write_card(folder, title, {"sdk": "static", "app_file": "index.html"})
+    about = "whole, with its answers, settings, models' names and machine"
+    contents = [f"Your race {number}, {about}: {_short(race.prompt)}" for number, race in enumerate(races, 1)]
+    return [f"The title: {title or 'Draftrace'}", *(contents or ["Draftrace's recorded tour"])]
 
 
 def requirements() -> list[str]:
@@ -124,13 +125,9 @@ def _json_line(example: Prompt) -> str:
 
 def variables(spec: PairSpec, page: Page) -> dict[str, str]:
     """The flags that differ from their defaults, as the variables that set them."""
-    given = asdict(spec) | page._asdict() | {"examples": EXAMPLES_FILE if page.examples else None}
-    defaults = asdict(PairSpec()) | Page()._asdict()
-    values = {name: value for name, value in given.items() if value != defaults[name]}
-    values |= {"target": spec.target, "draft": spec.draft or "none"}
-    if not values.pop("check_memory", True):
-        values["no_memory_check"] = True
-    return {f"DRAFTRACE_{name.upper()}": str(value) for name, value in values.items()}
+    given = page._asdict() | {"examples": EXAMPLES_FILE if page.examples else None}
+    values = changed_settings(spec, Settings()) | {k: v for k, v in given.items() if v != Page._field_defaults[k]}
+    return {as_variable(name): str(isinstance(value, bool) or value) for name, value in values.items()}
 
 
 def _start(folder: Path) -> None:
@@ -147,3 +144,8 @@ def _write_card(folder: Path, title: str | None, front: dict[str, Any]) -> None:
     header = yaml.safe_dump(shared | front, allow_unicode=True, sort_keys=False)
     body = "Plain against speculative decoding, side by side. Made by `draftrace deploy`, which overwrites these files."
     (folder / "README.md").write_text(f"---\n{header}---\n\n{body}\n", encoding="utf-8")
+
+
+def _short(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= SHOWN_CHARACTERS else f"{line[:SHOWN_CHARACTERS]}…"

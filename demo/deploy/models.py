@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from core import UserError
 from core.models.spec import PairSpec
@@ -18,27 +17,20 @@ DATA = (
 MODEL_FILE = re.compile(rf"{DATA}|[^/]*\.py")
 
 
-class Converted(NamedTuple):
-    name: str
-    files: dict[str, Path | bytes]
-
-
-def convert(spec: PairSpec, report: Report) -> list[Converted]:
-    """The target, and the draft if there is one."""
+def convert(spec: PairSpec, report: Report) -> list[dict[str, Path | bytes]]:
+    """The files of the target, and of the draft if there is one."""
     prepared = prepare_pair(spec, report)
     return [_converted(source) for source in (prepared.target, prepared.draft) if source]
 
 
-def _converted(source: Source) -> Converted:
+def _converted(source: Source) -> dict[str, Path | bytes]:
     name = Path(source.name).name
-    card = (
-        f"---\ntags: [{TAG}, openvino]\n---\n\n{name}, converted to OpenVINO by Draftrace. Its own licence applies.\n"
-    )
+    card = f"---\ntags: [{TAG}, openvino]\n---\n\n{name}, converted by Draftrace. Its own licence applies.\n"
     data = [file for file in source.folder.iterdir() if re.fullmatch(DATA, file.name) and file.suffix != ".py"]
     files = {file.name: file for file in sorted({*data, *_own_code(source.folder)})}
     if source.generation_file.name != "config.json":  # the original's, where an earlier conversion lost its own
         files["generation_config.json"] = source.generation_file
-    return Converted(name, {"README.md": card.encode(), **files})
+    return {"README.md": card.encode(), **files}
 
 
 def _own_code(folder: Path) -> list[Path]:

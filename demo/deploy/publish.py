@@ -1,31 +1,32 @@
 """Creating, filling and following a Space through huggingface-hub."""
 
-import os
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, SpaceHardware, get_token
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 
 from core import UserError
 from core.models.store.hub import SMALL_FILE
-from core.models.store.source import weight_files
+from core.models.store.source import local_folder, weight_files
 from core.progress import Progress, Report
 from demo.deploy.bundle import TAG, model_repositories
 from demo.deploy.models import MODEL_FILE
+from demo.flags import as_variable
 
 APP_FILE = re.compile(r"(core|demo|assets)/.+|app\.py|requirements\.txt|index\.html")
 POLL_SECONDS = 5.0
 STALE_POLLS = 6  # the stage may still be the last deployment's for this long
 BUILD_SECONDS = 45 * 60
 FAILED = ("BUILD_ERROR", "RUNTIME_ERROR", "CONFIG_ERROR", "NO_APP_FILE")
-NEEDS_TOKEN = "Add a token that can read it to the Space's secrets, as HF_TOKEN."
+PRESENTER_SECRET = "DRAFTRACE_PRESENTER_SECRET"
+SECRETS = (PRESENTER_SECRET, "DRAFTRACE_AUTH", "DRAFTRACE_API_KEY", "HF_TOKEN")
 NOT_RUNNING = ("PAUSED", "STOPPED", "SLEEPING")
 
 
@@ -37,71 +38,80 @@ def check_names(space: str, hardware: str | None) -> None:
         raise UserError(f"No hardware is called {hardware!r}. Choose from {', '.join(known)}.")
 
 
+def why_not_public(name: str) -> str | None:
+    """None only for a model that anyone is known to be able to download."""
+    if local_folder(name):
+        return "it is a folder of your own"
+    try:
+        return "it is gated" if HfApi(token=False).model_info(name, timeout=20).gated else None
+    except (HfHubHTTPError, HFValidationError) as error:
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else 404
+        return "it is private, or doesn't exist" if status < 429 else f"the Hub answered {status}"
+    except (httpx.TransportError, OfflineModeIsEnabled):
+        return "the Hub can't be reached to ask about it"
+
+
 def preload(name: str) -> str:
-    """The line of a Space's card that has its build fetch this model. Raises UserError where it can't.
+    """The line of a Space's card that has its build, which has no token, fetch this model.
 
     It names every file that loading reads, since the app may not be allowed to write beside what the build fetched,
     and no other, since a repository may hold gigabytes of other formats.
     """
-    try:
-        info = HfApi(token=False).model_info(name, timeout=20)  # the build has no token
-    except HfHubHTTPError as error:
-        if error.response.status_code in (401, 403, 404):
-            raise UserError(f"it is private, or doesn't exist. {NEEDS_TOKEN}") from None
-        raise UserError(f"the Hub answered {error.response.status_code}.") from None
-    except (httpx.TransportError, OfflineModeIsEnabled):
-        raise UserError("the Hub can't be reached to list its files.") from None
-    if info.gated:
-        raise UserError(f"it is gated. {NEEDS_TOKEN}")
-    files = [sibling.rfilename for sibling in info.siblings or []]
+    files = [sibling.rfilename for sibling in HfApi(token=False).model_info(name).siblings or []]
     return f"{name} {','.join(sorted({*filter(SMALL_FILE.fullmatch, files), *weight_files(files)}))}"
 
 
 class Publisher:
-    def __init__(self, private: bool, force: bool, report: Report) -> None:
-        self._private, self._force, self._report = private, force, report
+    def __init__(self, force: bool, report: Report) -> None:
+        self._force, self._report = force, report
         self._token = get_token() or ""
         if not self._token:
             raise UserError("You are not logged in to Hugging Face. Run `hf auth login`, with a token that can write.")
         self._api = HfApi(token=self._token)
 
-    def inspect(self, space: str, models: list[str]) -> bool:
-        """Check, before anything is written, that these repositories are ours. Returns whether the Space is private."""
-        for name, kind in [(space, "space"), *((name, "model") for name in models)]:
-            info = self._info(name, kind)
+    def inspect(self, space: str, models: list[str]) -> set[str]:
+        """Check, before anything is written, that these repositories are ours. Returns those that are private."""
+        found = {name: self._info(name, "space" if name == space else "model") for name in (space, *models)}
+        for name, info in found.items():
             if info and not _is_ours(info) and not self._force:
                 raise UserError(f"{name} exists, and Draftrace didn't make it. Choose another name, or add --force.")
-            if info and info.private and kind == "space":
-                self._private = True  # it stays so, and its models follow it
-        return self._private
+        return {name for name, info in found.items() if info and info.private}
 
-    def claim_space(self, space: str, static: bool, hardware: str | None) -> None:
+    def claim_space(self, space: str, static: bool, hardware: str | None, private: bool) -> None:
         sdk = "static" if static else "gradio"
         with self._plain_errors(space):
-            created = self._claim(space, "space", space_sdk=sdk, space_hardware=hardware)
+            created = self._claim(space, "space", private, space_sdk=sdk, space_hardware=hardware)
             if hardware and not created:
                 self._api.request_space_hardware(space, SpaceHardware(hardware))
-        for name in model_repositories(space) if self._private else []:  # an earlier deployment may have published them
+        for name in model_repositories(space) if private else []:  # an earlier deployment may have published them
             if (info := self._info(name, "model")) and _is_ours(info):
                 with self._plain_errors(name):
-                    self._claim(name, "model")
+                    self._claim(name, "model", private=True)
 
-    def publish_model(self, name: str, files: dict[str, Path | bytes]) -> None:
+    def publish_model(self, name: str, files: dict[str, Path | bytes], private: bool) -> None:
         with self._plain_errors(name):
-            self._claim(name, "model")
+            self._claim(name, "model", private)
             self._report(Progress(f"Uploading a converted model to {name}"))
             # An earlier model's chat template or code would be loaded with this one.
             self._commit(name, "model", files, MODEL_FILE, "Publish converted model")
 
-    def set_secret(self, space: str) -> str | None:
-        """Give the Space a presenter's secret, and return it. A Space that has one keeps it."""
-        name = "DRAFTRACE_PRESENTER_SECRET"
+    def set_secrets(self, space: str, settings: dict[str, str | None], warn: Callable[[str], None]) -> str | None:
+        """Returns the presenter's secret if it was set. A Space that has one keeps it."""
+        given = {as_variable(name): value for name, value in settings.items() if value}
         with self._plain_errors(space):
-            if not os.environ.get(name) and name in self._api.get_space_secrets(space):
-                return None
-            secret = os.environ.get(name) or secrets.token_urlsafe(16)
-            self._api.add_space_secret(space, name, secret)
-        return secret
+            # Anyone can read a Space's variables, and one with a secret's name also stops it from starting.
+            exposed = {
+                name: each.value for name, each in self._api.get_space_variables(space).items() if name in SECRETS
+            }
+            values = exposed | given
+            if PRESENTER_SECRET not in {*given, *self._api.get_space_secrets(space)}:
+                values[PRESENTER_SECRET] = secrets.token_urlsafe(16)
+            for name, value in values.items():
+                self._api.add_space_secret(space, name, value)
+            for name in exposed:
+                self._api.delete_space_variable(space, name)
+                warn(f"{name} was a public variable of the Space. It is now a secret, but change its value.")
+        return values.get(PRESENTER_SECRET)
 
     def address(self, space: str) -> str:
         """A private Space opens only in its page on the Hub, which passes a query on to it."""
@@ -131,16 +141,16 @@ class Publisher:
             except RepositoryNotFoundError:
                 return None
 
-    def _claim(self, name: str, kind: str, **options: Any) -> bool:
-        """Make sure that a repository exists, and is private if the Space is. Returns whether it is new."""
+    def _claim(self, name: str, kind: str, private: bool, **options: Any) -> bool:
+        """Make sure that a repository exists, and never make it public. Returns whether it is new."""
         if not (info := self._info(name, kind)):
-            self._api.create_repo(name, repo_type=kind, private=self._private, **options)
+            self._api.create_repo(name, repo_type=kind, private=private, **options)
             # Marked at once, so that a deployment that breaks off can be repeated without --force.
             sdk = f"sdk: {options['space_sdk']}\n" if kind == "space" else ""
             card = CommitOperationAdd("README.md", f"---\n{sdk}tags: [{TAG}]\n---\n".encode())
             self._api.create_commit(name, [card], commit_message="Start", repo_type=kind)
             return True
-        if self._private and not info.private:
+        if private and not info.private:
             self._api.update_repo_settings(name, private=True, repo_type=kind)
         return False
 

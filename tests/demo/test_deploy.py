@@ -113,7 +113,7 @@ def test_a_space_carries_the_operators_page_and_nothing_else_of_their_file(hub, 
     assert "with its prediction: Hallo" in draftrace("deploy", "me/race", "--dry-run", space, *flags).err
     variables = runpy.run_path(space / "app.py")["DEFAULTS"]
     examples = space / variables["DRAFTRACE_EXAMPLES"]
-    assert set(variables) <= {flag.envvar for flag in typer.main.get_command(app).params}
+    assert set(variables) <= {flag.envvar for flag in typer.main.get_command(app).commands["serve"].params}
     assert [variables[f"DRAFTRACE_{name}"] for name in ("TITLE", "LOOP", "CHALLENGER")] == [title, "True", "paper"]
     carried, given = (
         [(p.messages, p.follow_ups, p.group, p.prediction) for p in read_prompts(each)] for each in (examples, file)
@@ -125,7 +125,7 @@ def test_a_space_carries_the_operators_page_and_nothing_else_of_their_file(hub, 
 def test_an_unrelated_space_is_overwritten_only_by_force(hub):
     hub.add("me/other", {"app.py": b"mine"})
     assert "--force" in draftrace("deploy", "me/other").err
-    assert hub.repos["me/other"] == {"files": {"app.py": b"mine"}, "secrets": {}, "private": False}
+    assert hub.repos["me/other"] == {"files": {"app.py": b"mine"}, "secrets": {}, "variables": {}, "private": False}
     assert draftrace("deploy", "me/other", "--force", "--private").code == 0
     assert hub.repos["me/other"]["private"] and hub.repos["me/other"]["files"]["app.py"] != b"mine"
 
@@ -222,10 +222,50 @@ def test_models_published_later_for_a_private_space_are_private(hub, converted):
 
 @pytest.mark.parametrize("made_private_by", ["the flag", "the Hub's settings"])
 def test_published_models_turn_private_with_their_space(hub, converted, made_private_by):
-    assert (draftrace("deploy", "me/race", *converted).code, privacy(hub)) == (0, [False] * 3)
+    assert (draftrace("deploy", "me/race", "--public-models", *converted).code, privacy(hub)) == (0, [False] * 3)
     hub.repos["me/race"]["private"] = made_private_by != "the flag"
     result = draftrace("deploy", "me/race", *["--private"] * (made_private_by == "the flag"))
     assert (result.code, privacy(hub)) == (0, [True] * 3)
+
+
+@pytest.mark.parametrize("kind", ["private", "gated", "local", "missing"])
+def test_the_conversion_of_a_model_that_is_not_public_is_private(hub, converted, tmp_path, kind):
+    hub.add("me/model", **{kind: True})
+    target = {"local": converted[-1], "missing": "me/other"}.get(kind, "me/model")
+    flags = ["--publish-models", "--target", target, "--draft", PRESETS["quick"].draft]
+    for more in (["--dry-run", tmp_path / "space"], []):
+        result = draftrace("deploy", "me/race", *flags, *more)
+        public = result.err.partition("PUBLIC:")[2].splitlines()
+        assert [line for line in public if line.startswith("  - The converted") and "race-target" in line] == []
+        assert "me/race-target, which will be private" in result.err
+    assert privacy(hub) == [False, True, False] and "HF_TOKEN" in result.err
+    assert "HF_TOKEN" not in hub.repos["me/race"]["secrets"]
+
+
+def test_a_public_repository_turns_private_before_a_private_model_goes_into_it(hub, converted, monkeypatch):
+    assert draftrace("deploy", "me/race", "--publish-models").code == 0 and privacy(hub) == [False] * 3
+    commits, commit = [], hub.post_commit
+    monkeypatch.setattr(hub, "post_commit", lambda *given: commits.append(given[1]["private"]) or commit(*given))
+    assert draftrace("deploy", "me/race", *converted).code == 0 and commits == [True, True, False]
+
+
+def test_passwords_become_secrets_and_are_in_no_file_variable_or_output(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTRACE_AUTH", "ana:hunter2")
+    dry = draftrace("deploy", "me/race", "--dry-run", tmp_path)
+    result = draftrace("deploy", "me/race", "--presenter-secret", "mine")
+    space = hub.repos["me/race"]
+    assert space["secrets"] == {"DRAFTRACE_AUTH": "ana:hunter2", "DRAFTRACE_PRESENTER_SECRET": "mine"}
+    assert "hunter2" not in repr([space["files"], space["variables"], result, dry])
+    assert "has no login" in draftrace("deploy", "me/tour", "--static").err
+    assert "USER:PASSWORD" in draftrace("deploy", "me/race", "--auth", "ana").err
+
+
+def test_a_password_that_was_set_as_a_variable_is_moved_to_the_secrets(hub):
+    draftrace("deploy", "me/race")
+    space = hub.repos["me/race"]
+    space["variables"] |= {"DRAFTRACE_AUTH": "ana:old", "DRAFTRACE_TOP_P": "0.9"}
+    assert "DRAFTRACE_AUTH was a public variable" in draftrace("deploy", "me/race").err
+    assert (space["variables"], space["secrets"]["DRAFTRACE_AUTH"]) == ({"DRAFTRACE_TOP_P": "0.9"}, "ana:old")
 
 
 def test_a_strangers_repository_stops_the_deployment_before_anything_is_made(hub, converted):
@@ -236,7 +276,7 @@ def test_a_strangers_repository_stops_the_deployment_before_anything_is_made(hub
 
 def test_what_becomes_public_is_listed_before_anything_is_uploaded(hub, converted, tmp_path):
     (tmp_path / "mine.txt").write_text("First\nOur plans for May")
-    flags = ["--examples", tmp_path / "mine.txt", "--title", "Our booth", *converted]
+    flags = ["--examples", tmp_path / "mine.txt", "--title", "Our booth", "--public-models", *converted]
     hub.refusal = 403
     for more in ([], ["--dry-run", tmp_path / "space"]):
         listed = draftrace("deploy", "me/race", *flags, *more).err.partition("PUBLIC:")[2]
