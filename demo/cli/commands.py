@@ -1,12 +1,11 @@
 """The program: its commands, and how it ends on a mistake."""
 
-import copy
 import signal
 import sys
 
 import click
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperGroup
 
 from core.errors import Message, UserError
 from demo.cli import INTERRUPTED, terminal
@@ -18,25 +17,22 @@ from demo.cli.race import cache, prepare, race
 from demo.cli.serve import replay, serve
 
 
-class PageFlags(TyperCommand):
-    def get_usage(self, ctx: click.Context) -> str:
-        return "With no command, these flags set up the page. Each has a variable: DRAFTRACE_TOP_P sets --top-p."
+class ServesByDefault(TyperGroup):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and (not args[0].startswith("-") or args[0] in ("--help", "--version")):
+            return super().parse_args(ctx, args)
+        _, rest, _ = self.commands["serve"].make_parser(ctx).parse_args(list(args))
+        if rest and rest[0] in self.commands:
+            raise UserError(f"Put the flags after the command: {rest[0]} {args[0]} …")
+        return super().parse_args(ctx, ["serve", *args])
 
 
-class CommandsFirst(TyperGroup):
-    """Typer would list the commands last, below some fifty flags."""
+ABOUT = """Draftrace races plain against speculative decoding, and serves the faster decoder.
 
-    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        commands = copy.copy(self)
-        commands.params, commands.add_help_option = [], False
-        TyperGroup.format_help(commands, ctx, formatter)
-        flags = PageFlags(None, params=self.params, add_help_option=False, rich_markup_mode=self.rich_markup_mode)
-        flags.format_help(ctx, formatter)
-
-
-app = typer.Typer(cls=CommandsFirst, add_completion=False, pretty_exceptions_enable=False)
-app.callback(invoke_without_command=True)(serve)
-for command in (race, api, prepare, replay, bench, compare, lab, distill, deploy, cache):
+With no command it runs `serve`, so `draftrace --share` works. `draftrace COMMAND --help` lists a command's flags.
+"""
+app = typer.Typer(cls=ServesByDefault, help=ABOUT, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, race, api, prepare, replay, bench, compare, lab, distill, deploy, cache):
     app.command()(command)
 
 
@@ -52,8 +48,6 @@ def run() -> None:
     with terminal.checking_output():
         try:
             app()
-        except terminal.ReaderLeftError:
-            sys.exit(1)
         except UserError as error:
             terminal.err.print(terminal.plain(Message("Error: ", error.message), "red"), soft_wrap=True)
             sys.exit(2)

@@ -46,7 +46,7 @@ def race(
         if len(content := sys.stdin.buffer.read(INPUT_BYTES + 1)) > INPUT_BYTES:
             raise UserError(f"Standard input is larger than {size_text(INPUT_BYTES)}. Shorten the prompt.")
         prompt = content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
-    conversation = _read_messages(messages) if messages else as_messages(prompt or "")
+    conversation = _read_messages(messages) if messages else as_messages(prompt or "", None, settings.raw)
     with terminal.showing_progress() as report:
         pair = terminal.load_models(spec, report)
         record = _run(pair, conversation, settings, duel, report)
@@ -132,11 +132,11 @@ def _read_messages(file: Path) -> tuple[Message, ...]:
 
 
 def _run(pair: Pair, prompt: PromptLike, settings: Settings, duel: Duel, report: Report) -> Record:
-    written = {"autoregressive": 0, "speculative": 0}
+    counts = {"autoregressive": 0, "speculative": 0}
     with Race(pair, prompt, settings, **duel._asdict(), owner=None, report=report) as running:
         with suppress(KeyboardInterrupt):  # Ctrl-C is the terminal's Stop
             for lane, step in running:
-                written[lane] += len(step.tokens)
-                counts = ", ".join(f"{name} {count}" for name, count in zip(duel, written.values(), strict=True))
-                report(Progress(f"Racing, in tokens: {counts}", min(written.values()) / settings.max_new_tokens))
+                counts[lane] += len(step.tokens)
+                said = ", ".join(f"{name} {count}" for name, count in zip(duel, counts.values(), strict=True))
+                report(Progress(f"Racing, in tokens: {said}", min(counts.values()) / settings.max_new_tokens))
         return running.record()

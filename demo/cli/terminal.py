@@ -99,10 +99,6 @@ def showing_progress() -> Iterator[Report]:
         yield report
 
 
-class ReaderLeftError(Exception):
-    """Whatever read our output, such as `head`, has had enough."""
-
-
 class Output:
     """A standard stream. What can't be written to it ends the program if it is `essential`, and is else dropped."""
 
@@ -120,7 +116,7 @@ class Output:
         except OSError as error:
             self._discard()
             if self._essential and isinstance(error, BrokenPipeError):
-                raise ReaderLeftError from None
+                sys.exit(1)  # whatever read it, such as `head`, has had enough
             if self._essential:
                 raise UserError(f"Can't write the output: {error.strerror}. Send it somewhere else.") from None
         return len(text)
@@ -144,7 +140,9 @@ def checking_output(essential: bool = True) -> Iterator[None]:
 
 def load_models(spec: PairSpec, report: Report, suggest_draft: bool = True) -> Pair:
     pair = load_spec(spec, report)
-    warn(*(note for note in pair.setup.notes if suggest_draft or "The draft model to try" not in note))
+    for note in pair.setup.notes:
+        if suggest_draft or not any(getattr(part, "name", "") == "draft" for part in getattr(note, "parts", ())):
+            warn(note)
     return pair
 
 

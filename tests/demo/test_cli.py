@@ -7,9 +7,10 @@ import gradio as gr
 import pytest
 import typer
 
-from core import Record, Settings, race
+from core import Record, Settings, UserError, race
+from core.errors import Message, Setting
 from core.models.store.conversions import Entry
-from core.progress import silent
+from core.progress import Progress, silent
 from demo.cli import race as race_command
 from demo.cli import terminal
 from demo.cli.commands import app
@@ -130,12 +131,41 @@ def test_cache_lists_and_removes(tmp_path, monkeypatch):
 
 
 def test_every_serving_flag_has_an_environment_variable():
-    flags = {flag.opts[0]: flag.envvar for flag in typer.main.get_command(app).params}
+    flags = {flag.opts[0]: flag.envvar for flag in typer.main.get_command(app).commands["serve"].params}
     assert {"--host", "--port", "--share", "--auth", "--watch-only", "--pair"} <= set(flags)
     assert all(variable == "DRAFTRACE_" + flag[2:].upper().replace("-", "_") for flag, variable in flags.items())
 
 
-def test_help_shows_the_commands_and_then_the_flags_by_group():
+def test_help_lists_the_commands_and_leaves_the_flags_to_each():
     printed = draftrace("--help").out
-    places = [printed.index(word) for word in ("Commands", " compare ", "Serving", "--port", "Models", "--target")]
-    assert places == sorted(places) and printed.count("Usage:") == 1
+    assert all(f" {name} " in printed for name in ("serve", "compare", "api")) and "--port" not in printed
+    assert len(printed.splitlines()) < 30
+    for arguments in (["serve", "--help"], ["--share", "--help"]):
+        assert all(word in draftrace(*arguments).out for word in ("Serving", "--port", "Models", "--target"))
+
+
+def test_a_flags_value_may_be_named_like_a_command():
+    assert "must look like" in draftrace("--title", "race", "--public-url", "example").err
+
+
+@pytest.mark.parametrize(
+    ("setting", "flag"),
+    [
+        (Setting("max_context"), "--max-context"),
+        (Setting("draft", "my draft"), "--draft 'my draft'"),
+        (Setting("raw", True), "--raw"),
+        (Setting("check_memory", False), "--no-memory-check"),
+    ],
+)
+def test_errors_notes_progress_and_json_call_a_setting_by_its_flag(monkeypatch, setting, flag):
+    said = Message("Try ", setting, ".")
+
+    def load(_, report):
+        report(Progress(said))
+        terminal.warn(said)
+        terminal.print_json({"notes": [said]})
+        raise UserError("No. ", said)
+
+    monkeypatch.setattr(terminal, "load_spec", load)
+    result = draftrace("race", "x")
+    assert result.err.count(f"Try {flag}.") == 3 and json.loads(result.out) == {"notes": [f"Try {flag}."]}
