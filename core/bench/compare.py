@@ -1,4 +1,4 @@
-"""Two results of `bench --json`: how their conditions differ, and where their speed-ups come from.
+"""Two saved results of the benchmark: how their conditions differ, and where their speed-ups come from.
 
 decode speed-up  =  tokens a round  ÷  the cost of a round, in the baseline's tokens
                     (models, prompts)   (the machine)
@@ -17,12 +17,12 @@ from core.racing.metrics import ratio
 from core.settings import Settings
 
 MAX_BYTES = 256_000_000
-ADVICE = "Give a file saved with `bench --json > FILE`."
+ADVICE = "Give a file that holds what `bench` printed as JSON."
 
 Figure = Annotated[float, Field(ge=0, le=1e12)]
 
 
-class Answer(Fact):
+class SavedAnswer(Fact):
     tokens: Count
     first: Figure
     last: Figure
@@ -33,7 +33,7 @@ class SavedTrial(Fact):
     turn: Count = 1
     prompt: str
     text: str
-    speculative: Answer
+    speculative: SavedAnswer
 
 
 class Speeds(Fact):
@@ -53,7 +53,7 @@ class Figures(Fact):
 
 
 class Rounds(NamedTuple):
-    """The challenger's passes, but for each answer's first, which reads the prompt."""
+    """The challenger's passes, but for each answer's first, which is the prefill."""
 
     tokens: float | None
     seconds: float | None

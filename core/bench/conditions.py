@@ -11,13 +11,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from core.decoding.settings import escape_stop
 from core.models.setup import Setup
 from core.models.spec import PairSpec
 from core.prompts import Prompt
 from core.settings import Settings
 
-# By name, without the dashes. True is a switch, a tuple repeats its flag, and None and False are left out.
+# Settings by their keywords in Python. None is left out, and a tuple holds several values.
 Flags = dict[str, Any]
 
 PACKAGES = ("openvino", "openvino-genai", "nncf", "numba", "transformers", "torch")
@@ -62,14 +61,11 @@ class Conditions:
         }
 
 
-def flags_of(spec: PairSpec, settings: Settings) -> Flags:
+def changed_settings(spec: PairSpec, settings: Settings) -> Flags:
     """The models' names, and whatever else differs from the defaults."""
-    usual = asdict(PairSpec()) | Settings().model_dump()
-    given = asdict(spec) | settings.model_dump()
-    flags = {"target": None, "draft": None} | {name: value for name, value in given.items() if value != usual[name]}
-    flags |= {"target": spec.target, "draft": spec.draft or "none", "stop": tuple(map(escape_stop, settings.stop))}
-    flags |= {"no_exact": not settings.exact, "no_memory_check": not spec.check_memory}
-    return {name.replace("_", "-"): value for name, value in flags.items()}
+    usual = asdict(PairSpec()) | Settings().model_dump() | {"target": None, "draft": None}
+    given = asdict(spec) | settings.model_dump() | {"draft": spec.draft or "none"}
+    return {name: value for name, value in given.items() if value != usual[name]}
 
 
 def _digest(value: object) -> str:

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from core.bench.paper import OWN_LENGTHS
 from core.bench.study import Result, Study
-from core.errors import UserError
+from core.errors import Setting, UserError
 from core.racing.noise import FEWEST_PROMPTS
 
 EXPERIMENTS = {
@@ -29,7 +29,9 @@ def answer_lengths(name: str, max_new_tokens: int) -> str:
 
 def run_experiment(name: str, study: Study) -> Result:
     if study.settings.max_new_tokens < 2:
-        raise UserError("An experiment times the tokens after the first. Set max-new-tokens to 2 or more.")
+        raise UserError(
+            "An experiment times the tokens after the first. Set ", Setting("max_new_tokens"), " to 2 or more."
+        )
     experiment = import_module(f"core.bench.{check_experiment(name)}")
     if len(study.prompts) < FEWEST_PROMPTS:
         study.notes.append(f"With fewer than {FEWEST_PROMPTS} prompts, the result speaks for those prompts only.")

@@ -1,91 +1,85 @@
 """`lab stack`: what quantization, the KV cache and speculation each add, alone and together."""
 
 import gc
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
 from core.backends.uncached import Uncached, read_afresh
-from core.bench.study import (
-    Cell,
-    Chart,
-    Races,
-    Result,
-    Study,
-    entrant_lanes,
-    head_to_head,
-    is_faster,
-    ranked,
-    rounded,
-)
-from core.bench.trial import baseline, entrant
+from core.bench.comparison import Cell, Comparison, ranked, rounded
+from core.bench.study import Chart, Result, Study, series_of
+from core.bench.trial import entrant
 from core.errors import UserError
-from core.models.compiler import compile_pair
+from core.models.loading import load_spec
 from core.models.pair import Pair
 from core.racing import metrics, noise
 from core.racing.contenders import CONTENDERS
 from core.racing.lane import Entrant
+from core.racing.record import Lane
 from core.settings import Settings
 
 COMPARED_PRECISIONS = ("fp16", "int8", "int4")  # the first is the reference
-UNCACHED_TOKENS = 6  # each takes as long as reading the whole prompt
+UNCACHED_TOKENS = 6  # each takes as long as a prefill
 PLAIN, BOTH, ONE = "plain, KV cache", "speculative, both caches", "speculative, target's cache only"
 
 
 def run(study: Study) -> Result:
     loaded, settings = study.pair.setup.target.precision, study.settings.but(temperature=0)
     rows: list[dict[str, Cell]] = []
-    measured: dict[tuple[str, str], Races] = {}
+    measured: dict[tuple[str, str], Comparison] = {}
     reference: list[list[int]] = []  # the reference precision's greedy answers
     for precision in COMPARED_PRECISIONS:
         spec = replace(study.pair.spec, precision=precision, draft_precision=None)
-        pair = study.pair if precision == loaded else compile_pair(spec, study.report)
+        pair = study.pair if precision == loaded else load_spec(spec, study.report)
         if pair.setup.target.precision != precision:
             study.notes.append(f"{precision.upper()} was left out: the model came already converted.")
             continue
         # Each precision is timed against the pair that is loaded already, so only one more is ever in memory.
         entrants = _entrants(pair, settings)
-        races = study.race(baseline(study.pair, settings), entrants, precision.upper())
+        results = study.race(entrants, settings, precision.upper())
         if precision == COMPARED_PRECISIONS[0]:
-            reference = [lane.token_ids for lane in entrant_lanes(races[PLAIN])]
+            reference = [lane.token_ids for lane in results[PLAIN].lanes]
         agreement = _agreement(study, pair, reference) if reference else None
-        rows += [_row(precision, name, entrants[name], races[name], agreement) for name in entrants]
-        measured |= {(precision, name): each for name, each in races.items()}
+        rows += [_row(precision, name, entrants[name], results[name].lanes, agreement) for name in entrants]
+        measured |= {(precision, name): each for name, each in results.items()}
         del pair, entrants
         gc.collect()
     if not rows:
         raise UserError(f"Nothing can be compared with {loaded.upper()} weights. Give a model in transformers format.")
-    base, series = str(rows[0]["precision"]), defaultdict(list)
+    base = str(rows[0]["precision"])
     for row, each in zip(rows, measured.values(), strict=True):
-        row["gain"] = rounded(
-            metrics.ratio(metrics.decode_speedup(each), metrics.decode_speedup(measured[base, PLAIN]))
-        )
-        series[str(row["precision"])].append((row["decoding"], row["gain"]))
+        row["gain"] = rounded(metrics.ratio(each.decode_speedup, measured[base, PLAIN].decode_speedup))
     study.notes.append(
         f"Decoding is greedy, and gain is decode speed over {base.upper()} with a KV cache. Rows with no cache "
-        f"write only {UNCACHED_TOKENS} tokens, which understates what the cache saves."
+        f"generate only {UNCACHED_TOKENS} tokens, which understates what the cache saves."
     )
-    whole = {f"{each.upper()}, {name}": races for (each, name), races in measured.items() if "no cache" not in name}
-    conclusion = name_the_fastest(whole, loaded, study.conversations)
+    whole = {f"{each.upper()}, {name}": found for (each, name), found in measured.items() if "no cache" not in name}
+    conclusion = f"{name_the_fastest(whole, loaded)} {weigh_accuracy(rows)}"
     if (loaded, BOTH) in measured:
-        cache_gain = head_to_head(measured[loaded, BOTH], measured[loaded, ONE], study.conversations)
-        conclusion += f" {weigh_the_cache(rows, loaded, cache_gain)}" if cache_gain else ""
-    return study.result("stack", rows, conclusion, Chart("bars", "", "gain", dict(series)))
+        conclusion += f" {weigh_the_cache(rows, loaded, measured[loaded, BOTH].over(measured[loaded, ONE]).gain)}"
+    chart = Chart("bars", "", "gain", series_of(rows, "precision", "decoding", "gain"))
+    return study.result("stack", rows, conclusion, chart)
 
 
-def name_the_fastest(races: dict[str, Races], loaded: str, conversations: noise.Conversations = None) -> str:
-    best, *others = ranked(races)
-    gain = noise.compare(races[best], conversations=conversations)
-    rivals = [name for name in others if not is_faster(head_to_head(races[best], races[name], conversations))]
-    doubt = f" It is within noise of {len(rivals)} of the other {len(others)}." if rivals else ""
-    return f"With the prompts' reading, the fastest was {best}: {gain} the speed of plain {loaded.upper()}.{doubt}"
+def name_the_fastest(results: dict[str, Comparison], loaded: str) -> str:
+    best, *others = ranked(results)
+    close = sum(not results[best].over(results[name]).is_faster for name in others)
+    doubt = f" It is within noise of {close} of the other {len(others)}." if close else ""
+    return f"With the prefill, the fastest was {best}: {results[best].gain} the speed of plain {loaded.upper()}.{doubt}"
+
+
+def weigh_accuracy(rows: list[dict[str, Cell]]) -> str:
+    agreement = {str(row["precision"]): row["agreement_with_fp16"] for row in rows if row["precision"] != "fp16"}
+    shares = [f"{name.upper()} at {share:.1%}" for name, share in agreement.items() if share is not None]
+    return "Quantization costs accuracy" + (
+        f": FP16's token is chosen by {' and '.join(shares)} of positions." if shares else "."
+    )
 
 
 def weigh_the_cache(rows: list[dict[str, Cell]], loaded: str, gain: noise.Gain) -> str:
     """`gain` is what the draft's KV cache adds to speculation, at the precision that was loaded."""
     memory = {row["decoding"]: float(row["kv_cache_mb"] or 0) for row in rows if row["precision"] == loaded}
-    worth = "is worth" if is_faster(gain) else "may be worth" if gain.may_be_faster else "is not worth"
+    worth = "is worth" if gain.standing == "faster" else "may be worth" if gain.may_be_faster else "is not worth"
     size = rounded(memory[BOTH] - memory[ONE], 1)
     return f"The draft's KV cache {worth} its {size} MB: speculation ran {gain} as fast with it."
 
@@ -104,8 +98,8 @@ def _entrants(pair: Pair, settings: Settings) -> dict[str, Entrant]:
     return entrants | {"speculative, auto": entrant("speculative", pair, settings.but(k="auto", drafter="auto"))}
 
 
-def _row(precision: str, name: str, runner: Entrant, races: Races, agreement: float | None) -> dict[str, Cell]:
-    pair, lanes = runner.pair, entrant_lanes(races)
+def _row(precision: str, name: str, runner: Entrant, lanes: list[Lane], agreement: float | None) -> dict[str, Cell]:
+    pair = runner.pair
     draft = pair.setup.draft if runner.contender.drafts else None
     per_token = pair.target.cache_bytes_per_token, pair.draft.cache_bytes_per_token if pair.draft else 0
     held = max(metrics.cache_bytes(lane, *per_token) for lane in lanes) if runner.contender.cached else 0
@@ -121,7 +115,7 @@ def _row(precision: str, name: str, runner: Entrant, races: Races, agreement: fl
 
 
 def _agreement(study: Study, pair: Pair, answers: list[list[int]]) -> float:
-    """How often this precision, reading the reference's answers, would have chosen the same token."""
+    """How often this precision, given the reference's answers, would have chosen the same token."""
     same = []
     for prompt, answer in zip(study.prompts, answers, strict=True):
         study.check()

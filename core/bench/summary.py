@@ -1,12 +1,13 @@
-"""A benchmark's trials summed up by group, with intervals: the figures of `bench --json`."""
+"""A benchmark's trials, summed up by group and with intervals."""
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from core.bench.trial import Trial
+from core.bench.comparison import Comparison
+from core.prompts import Prompt
 from core.racing import metrics, noise
 from core.racing.contenders import CONTENDERS, Duel
 from core.racing.record import Lane
@@ -14,60 +15,75 @@ from core.racing.record import Lane
 USUAL_DUEL = Duel()
 
 
-def summarize(done: list[Trial], duel: Duel = USUAL_DUEL) -> dict[str, Any]:
-    groups: dict[str, list[Trial]] = defaultdict(list)
-    for trial in done:
-        groups[trial.prompt.group].append(trial)
+@dataclass(frozen=True)
+class Trial:
+    """One turn of one prompt."""
+
+    prompt: Prompt
+    identical: bool
+    baseline: Lane
+    challenger: Lane
+    peak_memory: int
+    turn: int = 1
+    peers: dict[str, dict[str, Lane]] = field(default_factory=dict)  # by peer and configuration
+    is_repeat: bool = False  # raced again, only to be compared with a further peer
+    sent: tuple[float, float] | None = None  # among other requests: each side's clock when it was sent
+
+
+def summarize(trials: list[Trial], duel: Duel = USUAL_DUEL) -> dict[str, Any]:
+    done, groups = [trial for trial in trials if not trial.is_repeat], dict.fromkeys(t.prompt.group for t in trials)
     return {
-        "baseline": duel[0],
-        "challenger": duel[1],
-        "overall": _figures(done) | {"throughput": _throughput([trial for trial in done if not trial.is_repeat])},
-        "groups": {name: _figures(group) for name, group in groups.items()},
-        "trials": [_brief(trial) for trial in done if not trial.is_repeat],
-        "conclusion": conclude(races_of(done), duel, conversations_of(done)),
+        **duel._asdict(),
+        "overall": _figures(trials) | {"throughput": _throughput(done)},
+        "groups": {name: _figures([trial for trial in trials if trial.prompt.group == name]) for name in groups},
+        "trials": list(map(_brief, done)),
+        "conclusion": _judge_speed(_comparison(done), duel) + _judge_accuracy(done),
     }
 
 
-def races_of(done: list[Trial]) -> noise.Races:
-    return [(trial.baseline, trial.challenger) for trial in done if not trial.is_repeat]
+def _comparison(done: list[Trial]) -> Comparison:
+    conversations = list(accumulate(int(trial.turn == 1) for trial in done))
+    return Comparison([(trial.baseline, trial.challenger) for trial in done], conversations)
 
 
-def conversations_of(done: list[Trial]) -> list[int]:
-    return list(accumulate(int(trial.turn == 1) for trial in done if not trial.is_repeat))
-
-
-def conclude(races: noise.Races, duel: Duel, conversations: noise.Conversations = None) -> str:
-    gain = noise.compare(races, conversations=conversations)
+def _judge_speed(result: Comparison, duel: Duel) -> str:
     baseline, challenger = (CONTENDERS[name].label for name in duel)
-    unknown = "Can't tell" if duel == USUAL_DUEL else f"Can't tell whether {challenger} beats {baseline}"
-    if gain is None or not gain.over_prompts:
+    usual, claim = duel == USUAL_DUEL, f"{challenger} is faster than {baseline}"
+    unknown = "Can't tell" if usual else f"Can't tell whether {claim}"
+    if not result.races or not (gain := result.gain).over_prompts:
         return f"{unknown}: it takes at least {noise.FEWEST_PROMPTS} prompts, not counting follow-ups."
-    figures = f"answers come {gain} as fast, the prompts' reading included"
-    if decoding := metrics.decode_speedup(races):
-        figures += f", and decoding alone is {decoding:.2f}× as fast"
+    figures = f"answers come {gain} as fast, prefill included"
+    if result.decode_speedup:
+        figures += f", and decoding alone is {result.decode_speedup:.2f}× as fast"
     if not gain.has_cause:
         figures += ". No kept guess accounts for any difference"
-    if gain.standing == "faster":
-        return ("Speculation pays" if duel == USUAL_DUEL else f"{challenger} beats {baseline}") + f": {figures}."
+    if result.is_faster:
+        return f"{'Speculation pays' if usual else claim}: {figures}."
     if gain.may_be_faster:
         return f"{unknown}: {figures}. Use more prompts."
-    verdict = "Speculation doesn't pay" if duel == USUAL_DUEL else f"{challenger} doesn't beat {baseline}"
-    return f"{verdict}: {figures}."
+    return ("Speculation doesn't pay" if usual else f"{challenger} is no faster than {baseline}") + f": {figures}."
+
+
+def _judge_accuracy(done: list[Trial]) -> str:
+    if all(trial.baseline.target == trial.challenger.target for trial in done):
+        return ""
+    alike = f"{sum(trial.identical for trial in done)} of {len(done)} texts are the same"
+    return f" The lanes differ in weights or kernels, and so in accuracy: {alike}. Don't choose by speed alone."
 
 
 def _figures(everything: list[Trial]) -> dict[str, Any]:
-    races, done = races_of(everything), [trial for trial in everything if not trial.is_repeat]
-    plain, speculative = [trial.baseline for trial in done], [trial.challenger for trial in done]
+    result = _comparison(done := [trial for trial in everything if not trial.is_repeat])
+    plain, speculative = [trial.baseline for trial in done], result.lanes
     rounds = [step for lane in speculative for step in lane.steps if step.kind == "round"]
     in_python = sum(metrics.time_spent(lane)["the rest"] for lane in speculative)
     working = in_python + sum(step.target_seconds + step.draft_seconds for step in rounds)
     figures = {
         "prompts": len(done),
         "identical": sum(trial.identical for trial in done),
-        "speedup": metrics.speedup(races),
-        "speedup_interval": noise.interval(races, metrics.speedup, conversations_of(done)),
-        "decode_speedup": metrics.decode_speedup(races),
-        "decode_speedup_interval": noise.interval(races, metrics.decode_speedup, conversations_of(done)),
+        "speedup": metrics.speedup(result.races),
+        "speedup_interval": result.interval(),
+        "decode_speedup": result.decode_speedup,
+        "decode_speedup_interval": result.interval(metrics.decode_speedup),
         "autoregressive": _lane_figures(plain),
         "speculative": _lane_figures(speculative),
         "acceptance_rate": metrics.acceptance_rate(speculative),
@@ -85,7 +101,7 @@ def _figures(everything: list[Trial]) -> dict[str, Any]:
 
 
 def _throughput(done: list[Trial]) -> dict[str, float | None]:
-    """Each side's tokens over all its time, the prompts' reading included."""
+    """Each side's tokens over all its time, prefill included."""
     figures = {}
     for side, name in enumerate(("autoregressive", "speculative")):
         lanes = [(trial.baseline, trial.challenger)[side] for trial in done]
@@ -111,7 +127,7 @@ def _lane_figures(lanes: list[Lane]) -> dict[str, float | None]:
     gaps = [gap for lane in lanes for gap in metrics.gaps(lane)]
     return {
         "tokens_per_second": metrics.decode_rate(lanes),
-        "first_token_seconds": metrics.ratio(sum(metrics.first_token_seconds(lane) or 0 for lane in lanes), len(lanes)),
+        "first_token_seconds": _first_token(lanes),
         "median_gap_seconds": float(np.median(gaps)) if gaps else None,
         "p95_gap_seconds": float(np.percentile(gaps, 95)) if gaps else None,
     }
@@ -119,32 +135,24 @@ def _lane_figures(lanes: list[Lane]) -> dict[str, float | None]:
 
 def _against_peer(done: list[Trial], name: str) -> dict[str, Any]:
     """The peer's best single configuration over all these prompts, not its best for each."""
-    rates = {each: metrics.rate(trial.peers[name][each] for trial in done) for each in sorted(done[0].peers[name])}
-    # A peer reports no token of an answer that ends at once.
-    firsts = {each: [clock for trial in done for clock in trial.peers[name][each][:1]] for each in rates}
+    lanes = {each: [trial.peers[name][each] for trial in done] for each in sorted(done[0].peers[name])}
+    rates = {each: metrics.decode_rate(lanes[each]) for each in lanes}
     plain = max((rate or 0 for each, rate in rates.items() if each.startswith("plain")), default=0)
     best = max((each for each in rates if not each.startswith("plain")), key=lambda each: rates[each] or 0)
+    ours = _comparison(done)
+    # A peer's draft may prefill before the first token, where no decode rate sees it. And a peer has no prefix cache.
+    cold = [[race for race in zip(each, ours.lanes, strict=True) if not race[1].reused] for each in lanes.values()]
     return {
         "plain_ratio": metrics.ratio(metrics.decode_rate(trial.baseline for trial in done), plain),
-        "speculative_ratio": metrics.ratio(
-            metrics.decode_rate(trial.challenger for trial in done), max(plain, rates[best] or 0)
-        ),
+        "speculative_ratio": metrics.ratio(metrics.decode_rate(ours.lanes), max(plain, rates[best] or 0)),
         "best_speculative": best,
         "own_gain": metrics.ratio(rates[best], plain),
         "tokens_per_second": rates,
-        "first_token_seconds": {each: metrics.ratio(sum(waits), len(waits)) for each, waits in firsts.items()},
-        "with_prompt_ratio": min(filter(None, (_with_prompt(done, name, each) for each in rates)), default=None),
+        "first_token_seconds": {each: _first_token(lanes[each]) for each in lanes},
+        "with_prompt_ratio": min(filter(None, map(metrics.speedup, cold)), default=None),
     }
 
 
-def _with_prompt(done: list[Trial], peer: str, configuration: str) -> float | None:
-    """The peer's clock over the challenger's, at the shorter answer's last token.
-
-    A peer's draft may read the prompt before the first token, where no decode rate sees it. Ours reads it after.
-    """
-    ours, theirs = 0.0, 0.0
-    for trial in done:
-        if trial.peers[peer][configuration] and not trial.challenger.reused:  # a peer reads every turn afresh
-            *_, last = zip(metrics.token_clocks(trial.challenger), trial.peers[peer][configuration], strict=False)
-            ours, theirs = ours + last[0], theirs + last[1]
-    return metrics.ratio(theirs, ours)
+def _first_token(lanes: list[Lane]) -> float | None:
+    waits = [wait for lane in lanes if (wait := metrics.first_token_seconds(lane))]  # a peer may report no token
+    return metrics.ratio(sum(waits), len(waits))

@@ -1,23 +1,10 @@
 """`lab sweep`: the speed-up for each K, drafter and temperature, beside what theory predicts."""
 
-from collections import defaultdict
-
-from core.bench.study import (
-    Cell,
-    Chart,
-    Races,
-    Result,
-    Study,
-    advise,
-    entrant_lanes,
-    head_to_head,
-    is_faster,
-    ranked,
-    rounded,
-    speedup_cells,
-)
-from core.bench.trial import baseline, entrant
-from core.racing import metrics, noise
+from core.bench.comparison import Cell, Comparison, advise, ranked, rounded
+from core.bench.study import Chart, Result, Study, series_of
+from core.bench.trial import entrant
+from core.errors import Message, Setting
+from core.racing import metrics
 
 KS = (1, 2, 3, 5, 8)
 FEW_KS = (2, 5)  # at the other temperatures
@@ -32,27 +19,27 @@ def run(study: Study) -> Result:
     for temperature in dict.fromkeys((chosen, *TEMPERATURES)):
         settings = study.settings.but(temperature=temperature)
         ks = (*(KS if temperature == chosen else FEW_KS), "auto")
-        choices = {f"--drafter {drafter} --k {k}": (drafter, k) for drafter in drafters for k in ks}
+        choices = {_settings(drafter, k): (drafter, k) for drafter in drafters for k in ks}
         entrants = {
             name: entrant("speculative", pair, settings.but(drafter=drafter, k=k))
             for name, (drafter, k) in choices.items()
         }
-        races = study.race(baseline(pair, settings), entrants, f"Temperature {temperature:g}")
+        results = study.race(entrants, settings, f"Temperature {temperature:g}")
         if temperature == chosen:
-            conclusion = conclude(races, study.conversations)
-        by_model = [race for k in ks[:-1] for race in races.get(f"--drafter model --k {k}", [])]
+            conclusion = conclude(results)
+        fixed = [name for name, (drafter, k) in choices.items() if drafter == "model" and k != "auto"]
+        pooled = Comparison([race for name in fixed for race in results[name].races])
         for name, (drafter, k) in choices.items():
-            predicted = _predict(study, by_model, k) if drafter == "model" and isinstance(k, int) else None
             rows.append(
                 {
                     "temperature": temperature,
                     "drafter": drafter,
                     "k": k,
-                    "alpha": rounded(metrics.alpha(entrant_lanes(races[name]))),
-                    "tokens_per_pass": rounded(metrics.tokens_per_pass(entrant_lanes(races[name]))),
-                    "predicted": rounded(predicted),
-                    "decode_speedup": rounded(metrics.decode_speedup(races[name])),
-                    **speedup_cells(races[name], study.conversations),
+                    "alpha": rounded(metrics.alpha(results[name].lanes)),
+                    "tokens_per_pass": rounded(metrics.tokens_per_pass(results[name].lanes)),
+                    "predicted": rounded(_predict(study, pooled, int(k))) if name in fixed else None,
+                    "decode_speedup": rounded(results[name].decode_speedup),
+                    **results[name].cells(),
                 }
             )
     if (tokens := len(study.prompts) * study.settings.max_new_tokens) < FEWEST_TOKENS:
@@ -61,17 +48,21 @@ def run(study: Study) -> Result:
     return study.result("sweep", rows, conclusion, _chart(main))
 
 
-def conclude(races: dict[str, Races], conversations: noise.Conversations = None) -> str:
-    """`races` is by flags, and the automatic choice comes last."""
-    best, automatic = next(iter(ranked(races))), list(races)[-1]
+def conclude(results: dict[str, Comparison]) -> str:
+    """`results` is by settings, and the automatic choice comes last."""
+    best, automatic = ranked(results)[0], list(results)[-1]
     # The best of many noisy figures is flattered by its luck, so it must lead clearly.
-    leads = is_faster(head_to_head(races[best], races[automatic], conversations))
-    return advise({flags: races[flags] for flags in ((best, automatic) if leads else (automatic, best))}, conversations)
+    order = (best, automatic) if results[best].over(results[automatic]).is_faster else (automatic, best)
+    return advise({settings: results[settings] for settings in order})
 
 
-def _predict(study: Study, races: Races, k: int) -> float | None:
-    lanes = entrant_lanes(races)
-    alpha, cost = metrics.alpha(lanes), metrics.draft_cost([plain for plain, _ in races], lanes)
+def _settings(drafter: str, k: int | str) -> str:
+    return Message(Setting("drafter", drafter), " ", Setting("k", k))
+
+
+def _predict(study: Study, measured: Comparison, k: int) -> float | None:
+    alpha = metrics.alpha(measured.lanes)
+    cost = metrics.draft_cost([plain for plain, _ in measured.races], measured.lanes)
     if alpha is None or cost is None:
         return None
     # Costs are in passes of exact mode, and the baseline's are shorter.
@@ -80,11 +71,9 @@ def _predict(study: Study, races: Races, k: int) -> float | None:
 
 
 def _chart(rows: list[dict[str, Cell]]) -> Chart:
-    series: dict[str, list[tuple[Cell, Cell]]] = defaultdict(list)
-    for row in rows:
-        if row["k"] != "auto":
-            series[f"drafter {row['drafter']}"].append((row["k"], row["decode_speedup"]))
-        if row["predicted"] is not None:
-            series["model, predicted"].append((row["k"], row["predicted"]))
+    measured = series_of([row for row in rows if row["k"] != "auto"], "drafter", "k", "decode_speedup")
+    series = {f"drafter {name}": points for name, points in measured.items()}
+    if predicted := [(row["k"], row["predicted"]) for row in rows if row["predicted"] is not None]:
+        series["model, predicted"] = predicted
     series["K auto"] = [(k, rows[-1]["decode_speedup"]) for k in (KS[0], KS[-1])]
-    return Chart("lines", "K", "decode speed-up", dict(series))
+    return Chart("lines", "K", "decode speed-up", series)

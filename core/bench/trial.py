@@ -1,36 +1,18 @@
-"""What every experiment does with a prompt: run several decoders on it, taking turns."""
+"""What every experiment does with a prompt: run several decoders on it, interleaved."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
 
-from core.conversation import Message, PromptLike
-from core.errors import UserError
+from core.conversation import PromptLike
 from core.models.pair import Pair
-from core.prompts import Prompt
-from core.racing.contenders import BASELINE, CONTENDERS
+from core.racing.contenders import CONTENDERS
 from core.racing.lane import Entrant, open_lanes, read_ahead
 from core.racing.race import take_turns
-from core.racing.record import Lane
+from core.racing.record import Lane, Step, Token
 from core.settings import Settings
 
-UNWATCHED_LEAD_SECONDS = 1.0  # nobody watches, so turns can be long enough for a swap to cost nothing
+TIME_SLICE_SECONDS = 1.0  # nobody watches, so a slice can be long enough for a swap to cost nothing
 
 Check = Callable[[], None]  # called between steps, and raises to stop the work
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One turn of one prompt."""
-
-    prompt: Prompt
-    identical: bool  # the tokens that each side chose for itself
-    baseline: Lane
-    challenger: Lane
-    peak_memory: int
-    turn: int = 1
-    peers: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # peer, configuration, tokens' clocks
-    is_repeat: bool = False  # raced again, only to be compared with a further peer
-    sent: tuple[float, float] | None = None  # among other requests: each side's clock when it was sent
 
 
 def run_lanes(
@@ -40,48 +22,22 @@ def run_lanes(
     owner: str | None = None,
     goes_on: bool = False,
 ) -> dict[str, Lane]:
-    """If the conversation `goes_on`, the answers are then read into the prefix cache."""
+    """If the conversation `goes_on`, the answers are then prefilled into the prefix cache."""
     with open_lanes(prompt, entrants, owner) as lanes:
-        for _ in take_turns(lanes, UNWATCHED_LEAD_SECONDS):
+        for _ in take_turns(lanes, TIME_SLICE_SECONDS):
             check()
         read_ahead(lanes.values() if goes_on else [])
         return {name: lane.result() for name, lane in lanes.items()}
 
 
 def entrant(name: str, pair: Pair, settings: Settings) -> Entrant:
-    """A contender at its fastest: one that doesn't guess goes without exact mode's padding."""
+    """A contender at its fastest: one that doesn't speculate runs without exact mode, which pads its passes."""
     contender = CONTENDERS[name]
     return Entrant(pair, settings if contender.drafts else settings.but(exact=False), contender)
 
 
-def baseline(pair: Pair, settings: Settings) -> Entrant:
-    return entrant(BASELINE, pair, settings)
-
-
-def usable(pair: Pair, prompts: list[Prompt], settings: Settings, skipped: list[str]) -> Iterator[Prompt]:
-    """The prompts that fit. One that doesn't is noted in `skipped`, and loses none of the rest."""
-    fitting = 0
-    for prompt in prompts:
-        try:
-            pair.encode_for(prompt.messages, settings)
-        except UserError as error:
-            skipped.append(f"Skipped the prompt on {prompt.place}. {error}")
-        else:
-            fitting += 1
-            yield prompt
-    if not fitting:
-        raise UserError(f"None of the prompts can be used. {skipped[0]}")
-
-
-def follow_up(pair: Pair, prompt: Prompt, answer: str, settings: Settings, skipped: list[str]) -> Prompt | None:
-    """The conversation's next turn after this answer, if it has one that fits."""
-    if not prompt.follow_ups:
-        return None
-    text, *later = prompt.follow_ups
-    messages = (*prompt.messages, Message(role="assistant", content=answer), Message(role="user", content=text))
-    try:
-        pair.encode_for(messages, settings)
-    except UserError as error:
-        skipped.append(f"Skipped the rest of the conversation on {prompt.place}. {error}")
-        return None
-    return replace(prompt, text=text, messages=messages, follow_ups=tuple(later), prediction="")
+def peer_lane(clocks: list[float]) -> Lane:
+    """Another engine's answer, of which only each token's time is known, in the form that the metrics take."""
+    token = Token(id=0, text="", origin="target")
+    steps = [Step.model_construct(kind="round", clock=clock, tokens=[token]) for clock in clocks]
+    return Lane.model_construct(text="", finish_reason="length", steps=steps)

@@ -12,7 +12,7 @@ CHOSEN_ON_HELD = (
     "An earlier Draftrace began this training, and it chose checkpoints on the held-out prompts. "
     "That flatters the new draft. For an unbiased figure, run `lab drafts` on other prompts."
 )
-OUT_OF_TIME = "The time ran out before training began. Repeat the command with more --minutes."
+OUT_OF_TIME = "The time ran out before training began. Repeat the command with more minutes."
 TRAINED = """, trained by `draftrace distill` to imitate {target} ({precision}). It learned from that model's top
 log-probabilities on its own {answers} answers ({tokens:,} tokens) to {trained_on} prompts. In {minutes:.1f} minutes it
 was shown an answer {seen:,} times. Its checkpoint was chosen on {choice} prompts."""
@@ -32,12 +32,12 @@ This is {draft}{history} The licences of both models apply.
 
 {result.conclusion}
 
-Use it with `--draft` and this folder. It is meant for guessing, not for answering.
+Give this folder to Draftrace as the draft. It is meant for guessing, not for answering.
 """
 
 
 @dataclass(frozen=True)
-class Standing:
+class DraftFigures:
     agreement: float
     tokens_per_pass: float | None
     decode_speedup: float | None
@@ -45,8 +45,8 @@ class Standing:
 
 @dataclass(frozen=True)
 class Distilled:
-    before: Standing
-    after: Standing
+    before: DraftFigures
+    after: DraftFigures
     held_out: int
     raced: int
     identical: bool
@@ -54,7 +54,7 @@ class Distilled:
     skipped: list[str]
 
 
-def conclude(before: Standing, after: Standing, gain: noise.Gain | None) -> str:
+def conclude(before: DraftFigures, after: DraftFigures, gain: noise.Gain | None) -> str:
     """`gain` is the new draft's speed over the old one's."""
     points = 100 * (after.agreement - before.agreement)
     changes = f"agreement {points:+.1f} points"
@@ -67,10 +67,10 @@ def conclude(before: Standing, after: Standing, gain: noise.Gain | None) -> str:
         return f"The new draft ran faster, but guesses no better: {changes}. Confirm that with `lab drafts`."
     if points > 0 and gain and gain.may_be_faster:
         return f"The new draft guesses better, but its speed is within noise: {changes}. Settle it with `lab drafts`."
-    return f"The new draft is no better than the old one: {changes}. Try more --minutes, or more prompts of one kind."
+    return f"The new draft is no better than the old one: {changes}. Try more minutes, or more prompts of one kind."
 
 
-def conclude_run(state: dict[str, Any], before: Standing, after: Standing, gain: noise.Gain | None) -> str:
+def conclude_run(state: dict[str, Any], before: DraftFigures, after: DraftFigures, gain: noise.Gain | None) -> str:
     if not state["seen"]:
         return OUT_OF_TIME
     sentences = [conclude(before, after, gain)]

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from core import machine
-from core.bench.trial import baseline, entrant, run_lanes, usable
-from core.distill.result import Distilled, Standing, conclude_run, model_card
+from core.bench.study import Study
+from core.bench.trial import entrant, run_lanes
+from core.distill.result import Distilled, DraftFigures, conclude_run, model_card
 from core.distill.teacher import answer_prompts, load_samples
 from core.distill.upgrade import stored, upgrade
 from core.distill.workspace import Workspace, digest
-from core.errors import UserError
-from core.models.compiler import compile_pair
+from core.errors import Message, Setting, UserError
+from core.models.loading import load_spec
 from core.models.spec import PairSpec
 from core.models.store import hub
 from core.models.store.prepare import check_disk, original
@@ -47,9 +48,9 @@ def distill(
     prompts = list({prompt.messages: prompt for prompt in prompts}.values())  # a twin would leak into the held-out part
     _check_enough(len(prompts))
     if not 0 < minutes < 1e6:
-        raise UserError(f"minutes must be above 0, not {minutes:g}.")
+        raise UserError(Setting("minutes"), f" must be above 0, not {minutes:g}.")
     source = _trainable(spec, layers)
-    recipe = {
+    recipe = {  # its keys are stored, and so are fixed
         "prompts": digest([prompt.text for prompt in prompts]),
         "turns": digest([[stored(prompt), prompt.follow_ups] for prompt in prompts]),
         "models": [spec.target, spec.draft, spec.precision],
@@ -81,8 +82,8 @@ def distill(
         (workspace.out / "README.md").write_text(model_card(spec, workspace.state, layers, result), encoding="utf-8")
     if had_finished:
         had = math.ceil(workspace.state["budget"] / 6) / 10
-        more = f"This run had finished, and was only raced again. To train on, give --minutes above {had:g}."
-        return replace(result, conclusion=f"{result.conclusion} {more}")
+        more = " This run had finished, and was only raced again. To train on, give "
+        return replace(result, conclusion=Message(result.conclusion, more, Setting("minutes"), f" above {had:g}."))
     return result
 
 
@@ -110,25 +111,26 @@ def _check_enough(count: int) -> None:
 
 def _trainable(spec: PairSpec, layers: int | None) -> Source:
     if spec.draft is None:
-        raise UserError("There is no draft to teach. Give --draft.")
+        raise UserError("There is no draft to teach. Give one with ", Setting("draft"), ".")
     source = original(spec.draft)
     depth = source.config.get("num_hidden_layers") or source.config.get("n_layer") or 0
     if layers is not None and not 1 <= layers <= depth:
-        raise UserError(f"layers must be from 1 to {depth}, the draft's depth, not {layers}.")
+        raise UserError(Setting("layers"), f" must be from 1 to {depth}, the draft's depth, not {layers}.")
     return source
 
 
 def _answer(
     spec: PairSpec, prompts: list[Prompt], settings: Settings, workspace: Workspace, until: float, report: Report
 ) -> None:
-    pair, skipped = compile_pair(spec, report), list[str]()
+    pair = load_spec(spec, report)
     if pair.draft_tokenizer:
         raise UserError(
             f"{spec.draft} has another tokenizer than {spec.target}, so it can't learn the target's probabilities. "
-            "Give a --draft from the target's family."
+            "Give a draft from the target's family."
         )
     places = {id(prompt): place for place, prompt in enumerate(prompts)}
-    order = [places[id(prompt)] for prompt in usable(pair, prompts, settings, skipped)]
+    study = Study(pair, prompts, settings.but(exact=False), report)
+    order = [places[id(prompt)] for prompt in study.prompts]
     _check_enough(len(order))
     random.Random(0).shuffle(order)
     held = workspace.state.get("held") or order[: min(MAX_HELD_OUT, max(2, round(HELD_OUT_SHARE * len(order))))]
@@ -138,8 +140,8 @@ def _answer(
     reached = choosing + workspace.state.get("trained_on", 0)
     others = others[:choosing] + others[reached:] + others[choosing:reached]
     parts = {"held": [prompts[place] for place in held], "train": [prompts[place] for place in others]}
-    skipped += answer_prompts(pair, parts, choosing, settings.but(exact=False), workspace, until, report)
-    workspace.note(answered=True, skipped=skipped, learnable=len(others) - choosing)
+    answer_prompts(study, parts, choosing, workspace, until)
+    workspace.note(answered=True, skipped=[*dict.fromkeys(study.notes)], learnable=len(others) - choosing)
 
 
 def _train(
@@ -184,10 +186,10 @@ def _train(
 def _compare(
     spec: PairSpec, held: list[Prompt], settings: Settings, workspace: Workspace, until: float, report: Report
 ) -> Distilled:
-    state, old = workspace.state, compile_pair(spec, report)
-    new = compile_pair(replace(spec, draft=str(workspace.out)), report, target_of=old)
+    state, old = workspace.state, load_spec(spec, report)
+    new = load_spec(replace(spec, draft=str(workspace.out)), report, target_of=old)
     entrants = {
-        "plain": baseline(old, settings),
+        "plain": entrant("plain", old, settings),
         "before": entrant("speculative", old, settings),
         "after": entrant("speculative", new, settings),
     }
@@ -198,7 +200,7 @@ def _compare(
         report(Progress("Racing both drafts on the held-out prompts", place / len(held)))
         trials.append(run_lanes(prompt.messages, entrants))
     before, after = (
-        Standing(
+        DraftFigures(
             state[name],
             metrics.tokens_per_pass([trial[name] for trial in trials]),
             metrics.decode_speedup([(trial["plain"], trial[name]) for trial in trials]),

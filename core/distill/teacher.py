@@ -11,23 +11,22 @@ from numpy.typing import NDArray
 
 from core.backends.base import Logits
 from core.backends.selfcheck import log_softmax
-from core.bench.trial import follow_up
+from core.bench.study import Study
 from core.decoding.answer import Answer
 from core.decoding.work import StepOutput
 from core.distill.workspace import Workspace, write_whole
 from core.engine.batch import Batch
 from core.engine.engine import engine_of, forget
 from core.engine.request import Request
-from core.models.pair import Pair
-from core.progress import Progress, Report
+from core.progress import Progress
 from core.prompts import Prompt
-from core.settings import NO_DRAFTER, Settings
+from core.settings import NO_DRAFTER
 
 TOP = 24
 CONCURRENT = 24
 MAX_SAMPLES = 24  # for each prompt
 OWNER = "distill"  # in the prefix cache
-SIBLINGS = 3  # samples that start together, so that their prompt is read once
+SIBLINGS = 3  # samples that start together, so that their prompt is prefilled once
 
 
 class Sample(NamedTuple):
@@ -37,8 +36,8 @@ class Sample(NamedTuple):
     top_log_probabilities: NDArray[np.float32]
 
 
-class Job(NamedTuple):
-    """One answer to write."""
+class AnswerTask(NamedTuple):
+    """One answer to generate."""
 
     part: str
     sample: int  # 0 is the greedy answer
@@ -46,9 +45,8 @@ class Job(NamedTuple):
     depth: int = 0  # how many follow-ups into its conversation it is
 
     def file(self, workspace: Workspace) -> Path:
-        return (
-            workspace.work / f"{self.part}-{self.sample:02}-{self.prompt:06}{f'-{self.depth}' * bool(self.depth)}.npz"
-        )
+        turn = f"-{self.depth}" if self.depth else ""
+        return workspace.work / f"{self.part}-{self.sample:02}-{self.prompt:06}{turn}.npz"
 
 
 def load_samples(workspace: Workspace, part: str) -> dict[int, list[Sample]]:
@@ -61,39 +59,33 @@ def load_samples(workspace: Workspace, part: str) -> dict[int, list[Sample]]:
 
 
 def answer_prompts(
-    pair: Pair,
-    parts: dict[str, list[Prompt]],
-    choosing: int,
-    settings: Settings,
-    workspace: Workspace,
-    until: float,
-    report: Report,
-) -> list[str]:
+    study: Study, parts: dict[str, list[Prompt]], choosing: int, workspace: Workspace, until: float
+) -> None:
     """Answer each turn once greedily, and sample more answers to learn from until the time is up.
 
-    The first `choosing` prompts of the training part aren't learned from. Returns notes on what was skipped.
+    The first `choosing` prompts of the training part aren't learned from.
     """
-    jobs, skipped = _jobs(parts, choosing), list[str]()
+    pair, tasks = study.pair, _tasks(parts, choosing)
     # However short the time, there must be something to learn from, to choose by and to report on.
-    essential = [Job("held", 0, 0), Job("train", 0, 0), Job("train", 0, choosing)]
-    pending = [job for job in dict.fromkeys(essential + jobs) if not job.file(workspace).exists()]
+    essential = [AnswerTask("held", 0, 0), AnswerTask("train", 0, 0), AnswerTask("train", 0, choosing)]
+    pending = [task for task in dict.fromkeys(essential + tasks) if not task.file(workspace).exists()]
     first_sample = MAX_SAMPLES * workspace.state.get("rounds", 0)  # so that each round samples other answers
     began = workspace.state["start"]
-    running: dict[Request, Job] = {}
-    rows: dict[Job, list[tuple[NDArray[np.int64], Logits]]] = defaultdict(list)
+    running: dict[Request, AnswerTask] = {}
+    rows: dict[AnswerTask, list[tuple[NDArray[np.int64], Logits]]] = defaultdict(list)
     engine, batch = engine_of(pair), Batch(CONCURRENT)
 
-    def note(job: Job, output: StepOutput, _: object) -> None:
-        rows[job] += map(_top, output.logits or [])
+    def note(task: AnswerTask, output: StepOutput, _: object) -> None:
+        rows[task] += map(_top, output.logits or [])
 
     def goes_on() -> bool:
-        in_time = workspace.seconds < until or not all(job.file(workspace).exists() for job in essential)
+        in_time = workspace.seconds < until or not all(task.file(workspace).exists() for task in essential)
         return bool(pending or running) and in_time
 
-    def can_start(job: Job) -> bool:
+    def can_start(task: AnswerTask) -> bool:
         """A follow-up waits for the greedy answer before it."""
-        before = job._replace(sample=0, depth=job.depth - 1)
-        return not job.depth or (before not in running.values() and before not in pending)
+        before = task._replace(sample=0, depth=task.depth - 1)
+        return not task.depth or (before not in running.values() and before not in pending)
 
     with ExitStack() as stack:
         stack.callback(forget, pair, OWNER)
@@ -101,15 +93,15 @@ def answer_prompts(
         while goes_on():
             # Joining one at a time spreads the prefills out, so that answers finish, and are saved, steadily.
             has_room = len(running) < CONCURRENT and all(request.passes for request in running)
-            if has_room and (job := next(filter(can_start, pending), None)):
-                pending.remove(job)
-                if prompt := _turn(pair, parts[job.part][job.prompt], job, settings, workspace, skipped):
-                    seed = (first_sample + job.sample) * 100_003 + job.prompt
-                    sampling = settings.but(temperature=0.9 if job.sample else 0, top_p=0.95, seed=seed)
+            if has_room and (task := next(filter(can_start, pending), None)):
+                pending.remove(task)
+                if prompt := _turn(study, parts[task.part][task.prompt], task, workspace):
+                    seed = (first_sample + task.sample) * 100_003 + task.prompt
+                    sampling = study.settings.but(temperature=0.9 if task.sample else 0, top_p=0.95, seed=seed)
                     request = Request(
-                        pair, Answer.to(pair, prompt.messages, sampling, OWNER), NO_DRAFTER, partial(note, job)
+                        pair, Answer.to(pair, prompt.messages, sampling, OWNER), NO_DRAFTER, partial(note, task)
                     )
-                    running[request] = job
+                    running[request] = task
                     batch.waiting.append(request)
             engine.step(batch)
             for request in [request for request in running if request.is_closed]:
@@ -117,40 +109,37 @@ def answer_prompts(
                     raise request.error
                 _save(request, rows.pop(running[request]), running.pop(request).file(workspace))
                 workspace.note()
-            done = len(jobs) - len(pending) - len(running)
+            done = len(tasks) - len(pending) - len(running)
             share = min(1, (workspace.seconds - began) / max(until - began, 1))
-            report(Progress(f"The target is answering the prompts: {done} answers", share))
-        for request, job in running.items():  # the start of an answer teaches as much as the rest
-            if rows[job]:
-                _save(request, rows[job], job.file(workspace))
-    return list(dict.fromkeys(skipped))
+            study.report(Progress(f"The target is answering the prompts: {done} answers", share))
+        for request, task in running.items():  # the start of an answer teaches as much as the rest
+            if rows[task]:
+                _save(request, rows[task], task.file(workspace))
 
 
-def _jobs(parts: dict[str, list[Prompt]], choosing: int) -> list[Job]:
+def _tasks(parts: dict[str, list[Prompt]], choosing: int) -> list[AnswerTask]:
     turns = {
         part: [(index, depth) for index, prompt in enumerate(prompts) for depth in range(len(prompt.follow_ups) + 1)]
         for part, prompts in parts.items()
     }
-    jobs = [Job("held", 0, *turn) for turn in turns["held"]]
-    jobs += [Job("train", 0, *turn) for turn in turns["train"] if turn[0] < choosing]
+    tasks = [AnswerTask("held", 0, *turn) for turn in turns["held"]]
+    tasks += [AnswerTask("train", 0, *turn) for turn in turns["train"] if turn[0] < choosing]
     learned = [turn for turn in turns["train"] if turn[0] >= choosing]
     for first in range(0, MAX_SAMPLES, SIBLINGS):
-        jobs += [Job("train", first + sibling, *turn) for turn in learned for sibling in range(SIBLINGS)]
-    return jobs
+        tasks += [AnswerTask("train", first + sibling, *turn) for turn in learned for sibling in range(SIBLINGS)]
+    return tasks
 
 
-def _turn(
-    pair: Pair, first: Prompt, job: Job, settings: Settings, workspace: Workspace, skipped: list[str]
-) -> Prompt | None:
-    """The conversation up to the job's turn, with the greedy answers before it. None if it doesn't fit."""
+def _turn(study: Study, first: Prompt, task: AnswerTask, workspace: Workspace) -> Prompt | None:
+    """The conversation up to the task's turn, with the greedy answers before it. None if it doesn't fit."""
     prompt: Prompt | None = first
-    for depth in range(job.depth):
-        earlier = job._replace(sample=0, depth=depth).file(workspace)
+    for depth in range(task.depth):
+        earlier = task._replace(sample=0, depth=depth).file(workspace)
         if prompt is None or not earlier.exists():
             return None
         with np.load(earlier) as arrays:
-            answer = pair.tokenizer.decode(arrays["answer"].tolist(), settings.raw)
-        prompt = follow_up(pair, prompt, answer, settings, skipped)
+            answer = study.pair.tokenizer.decode(arrays["answer"].tolist(), study.settings.raw)
+        prompt = study.follow_up(prompt, answer)
     return prompt
 
 

@@ -19,7 +19,7 @@ def upgrade(workspace: Workspace, prompts: list[Prompt], budget: float) -> None:
         if "before" in state:
             state.setdefault("chosen_on", 0)  # the first release chose by the held-out prompts
         if "saved" in state:
-            # It didn't keep --minutes. The time that it took tells them, unless the epochs ran out first.
+            # It didn't keep the minutes given. The time that it took tells them, unless the epochs ran out first.
             ran_out_of_time = state["seen"] < EPOCHS * state["answers"]
             state["budget"] = state["minutes"] * 60 / TRAINED_BY if ran_out_of_time else budget
             state["budget"] *= state["seen"] > 0  # without training, none of them count

@@ -15,11 +15,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from core.errors import UserError
+from core.errors import Message, Setting, UserError
 from core.models.store.conversions import store_root
 
 FORMAT = 2
 OWN_FOLDER = ".distill"
+ANOTHER = Message("choose another ", Setting("out"), ".")
 
 
 class Workspace:
@@ -29,14 +30,14 @@ class Workspace:
         self._home = store_root() / "distill" / f"{out.name[:60]}-{digest(str(out))[:8]}"
         try:
             if out.exists() and not self.own.is_dir() and any(out.iterdir()):
-                raise UserError(f"{out} holds files that `distill` didn't write. Give --out a new or empty folder.")
+                raise UserError(f"{out} holds files that `distill` didn't write. Move them, or ", ANOTHER)
             self.own.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.own / "lock")
             self._lock.acquire(timeout=0)
         except Timeout:
-            raise UserError(f"Another `distill` is writing to {out}. Wait for it, or choose another --out.") from None
+            raise UserError(f"Another `distill` is writing to {out}. Wait for it, or ", ANOTHER) from None
         except OSError as error:
-            raise UserError(f"Can't use {out}: {error.strerror}. Give --out a folder that you can write to.") from None
+            raise UserError(f"Can't use {out}: {error.strerror}. Make it writable, or ", ANOTHER) from None
         try:
             self.state = self._read({name: digest(value) for name, value in recipe.items()})
         except UserError:
@@ -96,15 +97,16 @@ class Workspace:
         try:
             state = dict(json.loads(file.read_bytes()))
             if state["format"] not in (1, FORMAT):
-                raise UserError(f"A newer Draftrace wrote {file}. Upgrade, or choose another --out.")
+                raise UserError(f"A newer Draftrace wrote {file}. Upgrade, or ", ANOTHER)
             earlier = {name: digest(each) if state["format"] == 1 else each for name, each in state["recipe"].items()}
         except (OSError, ValueError, TypeError, KeyError):
-            raise UserError(f"{file} is damaged. Choose another --out.") from None
+            raise UserError(f"{file} is damaged. Restore it, or ", ANOTHER) from None
         # A state that the first release wrote lacks the recipe's later entries.
         if changed := [name for name, value in recipe.items() if earlier.get(name, value) != value]:
             raise UserError(
                 f"{self.out} holds a distillation with other {' and '.join(changed)}. "
-                "Repeat its command to go on with it, or choose another --out."
+                "Repeat its command to go on with it, or ",
+                ANOTHER,
             )
         return state | {"recipe": recipe}
 

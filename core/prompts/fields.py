@@ -10,14 +10,14 @@ from core.prompts.turns import filled
 
 
 class Field(NamedTuple):
-    path: str  # as the note and --field spell it, such as body.messages
+    path: str  # as the note and the setting `field` spell it, such as body.messages
     name: str  # what it counts as, such as messages
     value: Any
     shared: bool = False  # it stands beside a list of prompts, and goes with each
 
 
 def flatten(row: Any, chosen: Sequence[str], path: str = "", shared: Sequence[Field] = ()) -> Iterator[list[Field]]:
-    """`chosen` are the paths given to --field."""
+    """`chosen` are the paths in the setting `field`."""
     if not isinstance(row, dict):
         yield [*shared, Field(path, "prompt", row)] if filled(row) else []
         return
@@ -34,7 +34,7 @@ def flatten(row: Any, chosen: Sequence[str], path: str = "", shared: Sequence[Fi
 
 
 def select(fields: list[Field], path: str) -> list[Field]:
-    """The fields that --field means: those with this path, or else those whose path ends so."""
+    """The fields that a chosen path means: those with this path, or else those whose path ends so."""
     return [each for each in fields if each.path == path] or [each for each in fields if each.path.endswith(f".{path}")]
 
 

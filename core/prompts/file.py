@@ -52,7 +52,7 @@ class PromptFile:
             rows = list(_within_limits(each for row in rows for each in reader.split(row)))
             prompts = list(filter(None, map(reader.prompt, rows)))
         except FileError as error:
-            raise UserError(f"{name}{error}") from None
+            raise UserError(name, error.message) from None
         if not prompts and reader.skipped.keys() - {BLANK}:
             raise UserError(f"{name} holds no prompts of text alone. {_skipped(reader)} Remove those parts.")
         if not prompts:
@@ -70,7 +70,7 @@ def read_text(file: Path) -> str:
     try:
         return _decoded(_unpacked(_content(file, "a text file")))[0]
     except FileError as error:
-        raise UserError(f"{file.name}{error}") from None
+        raise UserError(file.name, error.message) from None
 
 
 def _content(file: Path, wanted: str) -> bytes:

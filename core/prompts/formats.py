@@ -9,8 +9,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
+from core.errors import Message
 from core.prompts.names import ASKING, LISTS
-from core.prompts.prompt import FileError, Row
+from core.prompts.prompt import FIELD, FileError, Row
 
 TWICE = object()  # stands for the value of a name that a row uses twice
 DELIMITERS = ",;\t|"
@@ -28,7 +29,7 @@ class Cell(str):
     """A table's text, which may spell out a list in JSON."""
 
 
-class Header(NamedTuple):
+class HeaderRow(NamedTuple):
     line: int
     cells: list[str]
     delimiter: str
@@ -115,21 +116,18 @@ def table_rows(text: str, headings: Collection[str]) -> Iterator[Row]:
         yield Row(_named(named), line)
 
 
-def _find_header(text: str, headings: Collection[str]) -> Header:
+def _find_header(text: str, headings: Collection[str]) -> HeaderRow:
     """The first row that names a prompt's column, unless it is a title such as "Prompts" above the real one."""
     found = [
-        Header(line, cells, delimiter)
+        HeaderRow(line, cells, delimiter)
         for delimiter in DELIMITERS
         for line, cells in islice(_cells(text, delimiter, strict=False), TITLE_ROWS)
         if any(field_name(cell) in headings for cell in cells)
     ]
     if not found:
         top = text.strip().partition("\n")[0][:80]
-        raise FileError(
-            f"no column is called {next(iter(headings))} in {top!r}. "
-            "Add a header row, such as group,prompt, or name the column with --field.",
-            "line 1",
-        )
+        advice = Message("Add a header row, such as group,prompt, or name the column with ", FIELD, ".")
+        raise FileError(Message(f"no column is called {next(iter(headings))} in {top!r}. ", advice), "line 1")
     found.sort(key=lambda header: (header.line, -len(header.cells)))
     first, lower = found[0], [header for header in found if header.line > found[0].line]
     filled = [cell for cell in first.cells if cell.strip()]

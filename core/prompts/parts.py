@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from core.errors import UserError
+from core.errors import Message, Setting, UserError
 from core.prompts import names
 from core.prompts.fields import Field, in_request, select
 from core.prompts.formats import is_conversation
+from core.prompts.prompt import FIELD
 from core.prompts.turns import filled
 
 NO_INPUT = re.compile(r"\s*<?\s*no[ _-]?input( required| needed)?\.?\s*>?\.?\s*", re.IGNORECASE)  # Alpaca's spellings
@@ -21,8 +22,8 @@ def named_parts(fields: list[Field], chosen: list[str]) -> list[Field]:
     for path in chosen:
         if not (found := select(fields, path)):
             if not any(field.path for field in fields):
-                raise UserError(f"it has no field called {path}, nor any other. Leave out --field.")
-            raise UserError(f"no field is called {path}. Give --field one of: {_listed(fields)}.")
+                raise UserError(f"it has no field called {path}, nor any other. Leave out ", FIELD, ".")
+            raise UserError(f"no field is called {path}. Give ", FIELD, f" one of: {_listed(fields)}.")
         parts += found
     if any(map(in_request, parts)):  # where `system` can mean nothing else
         parts += [field for field in fields if field.name in names.SYSTEM and field not in parts]
@@ -32,10 +33,8 @@ def named_parts(fields: list[Field], chosen: list[str]) -> list[Field]:
 def recognized_parts(fields: list[Field]) -> list[Field]:
     """In the order that the model reads them."""
     if not any(field.name in names.HEADINGS for field in fields):
-        raise UserError(
-            f"there is no prompt among its fields ({_listed(fields)}). "
-            'Write {"prompt": "…"}, or name the field with --field.'
-        )
+        advice = Message('Write {"prompt": "…"}, or name the field with ', FIELD, ".")
+        raise UserError(f"there is no prompt among its fields ({_listed(fields)}). ", advice)
     fields = list(filter(_says_something, fields))
     asking, material = _called(fields, names.ASKING), _called(fields, names.MATERIAL) + _lettered(fields)
     opening = [field for field in asking if field.shared]  # an instruction for a whole list
@@ -68,11 +67,8 @@ def _question(candidates: list[Field]) -> Field:
     for other in candidates[1:]:
         is_inside = other.value == question.value or _repeats(other.value, question.value, 20 * (other.name == "text"))
         if not is_inside and not _repeats(question.value, other.value):
-            first, second = question.path, other.path
-            raise UserError(
-                f"both {first} and {second} could be the prompt. "
-                f"Choose with --field {first}, --field {second}, or --field {first},{second} for both."
-            )
+            choices = _choice(question), ", ", _choice(other), ", or ", _choice(question, other), " for both."
+            raise UserError(f"both {question.path} and {other.path} could be the prompt. Choose with ", *choices)
         if not is_inside and other.name != "text" and isinstance(question.value, str):
             question = other  # the longer of the two
     return question
@@ -98,11 +94,12 @@ def _refuse_doubts(doubtful: list[Field], parts: list[Field], question: Field, f
         if not _repeats(question.value, field.value, 20) and not all(_repeats(t, values) for t in _texts(field.value)):
             inner = field._replace(path=".".join(filter(None, (field.path, _inner_heading(field)))))
             with_it = [*parts, inner] if fields.index(field) > fields.index(question) else [inner, *parts]
-            without, whole = (",".join(part.path for part in each) for each in (parts, with_it))
-            raise UserError(
-                f"{field.path[:40]} could be part of the prompt. "
-                f"Read it with --field {whole}, or leave it out with --field {without}."
-            )
+            advice = Message("Read it with ", _choice(*with_it), ", or leave it out with ", _choice(*parts), ".")
+            raise UserError(f"{field.path[:40]} could be part of the prompt. ", advice)
+
+
+def _choice(*fields: Field) -> Setting:
+    return Setting("field", ",".join(field.path for field in fields))
 
 
 def _inner_heading(field: Field) -> str | None:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from core.conversation import Message
+from core.errors import Setting, UserError
 
 NO_GROUP = "ungrouped"
+FIELD = Setting("field")
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Row(NamedTuple):
         return f"{self.counted_in} {self.number}"
 
 
-class FileError(Exception):
+class FileError(UserError):
     """What is wrong with a file, in words that follow its name."""
 
     def __init__(self, problem: str, place: str = "") -> None:
-        super().__init__(f", {place}: {problem}" if place else f": {problem}")
+        super().__init__(f", {place}: " if place else ": ", problem)

@@ -127,4 +127,4 @@ def _has_turns(part: Field) -> bool:
 
 
 def _placed(error: Exception, row: Row) -> FileError:
-    return FileError(str(error) if isinstance(error, UserError) else "it is nested too deeply. Flatten it.", row.place)
+    return FileError(getattr(error, "message", "it is nested too deeply. Flatten it."), row.place)

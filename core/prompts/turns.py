@@ -7,6 +7,7 @@ from typing import Any
 from core.conversation import Message, as_messages
 from core.errors import UserError
 from core.prompts.formats import CONTENT_KEYS, ROLE_KEYS, ROLES, Cell, field_name
+from core.prompts.prompt import FIELD
 
 TOOL_WORDS = ("tool", "function", "observation", "ipython", "_call")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
@@ -40,7 +41,7 @@ def as_text(value: Any, name: str) -> str:
             return as_text(value["parts"], name)
         if all(len(key) == 1 for key in value):
             return "\n".join(f"{key.upper()}. {as_text(each, name)}" for key, each in value.items())
-    raise UserError(f"{name} isn't text, so it can't join the prompt. Name the fields to read with --field.")
+    raise UserError(f"{name} isn't text, so it can't join the prompt. Name the fields to read with ", FIELD, ".")
 
 
 def as_turns(value: Any, name: str) -> tuple[list[Message], tuple[str, ...], bool]:
@@ -73,7 +74,7 @@ def as_history(value: Any, name: str) -> list[Message]:
             for role, text in zip(roles, pair, strict=True)
         ]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise UserError(f"{name} isn't a list of [question, answer] pairs. Name the fields to read with --field.")
+        raise UserError(f"{name} isn't a list of [question, answer] pairs. Name the fields to read with ", FIELD, ".")
     return list(as_messages([*_said(value, name), {"role": "user", "content": "?"}]))[:-1]
 
 

@@ -49,7 +49,7 @@ def prompt_flags(
     limit: Annotated[int | None, PromptOption(help="Use only the first N prompts.")] = None,
 ) -> Chosen:
     if limit is not None and limit < 1:
-        raise UserError(f"limit must be 1 or more, not {limit}.")
+        raise UserError(f"--limit must be 1 or more, not {limit}.")
     if field and not prompts:
         raise UserError("--field names a field of your own file. Give that with --prompts.")
     found = read_and_describe(prompts, field) if prompts else read_prompts(ASSETS / "prompts.jsonl")
@@ -63,7 +63,7 @@ def bench(
     settings: Settings,
     duel: Duel,
     peers: Annotated[str, Option(help="Other engines to time too: genai,transformers.")] = "",
-    concurrency: Annotated[int, Option(help="Requests at once, which share passes.")] = 1,
+    concurrency: Annotated[int, Option(help="Requests at once, with continuous batching.")] = 1,
     warm: Annotated[bool, Option("--warm", help="Keep the prefix cache between prompts.")] = False,
     html: HtmlFlag = None,
     quote: QuoteFlag = False,
@@ -74,22 +74,19 @@ def bench(
     if names and duel.baseline != "plain":
         raise UserError("Peers are compared with our plain decoder. Leave out --baseline, or --peers.")
     if not 1 <= concurrency <= MAX_REQUESTS:
-        raise UserError(f"concurrency must be from 1 to {MAX_REQUESTS}, not {concurrency}.")
+        raise UserError(f"--concurrency must be from 1 to {MAX_REQUESTS}, not {concurrency}.")
     if names and concurrency > 1:
-        raise UserError(
-            "Here peers take one request at a time. Leave out --concurrency, or run `lab batch --peers genai`."
-        )
+        raise UserError("Peers take one request at a time. Leave out --concurrency, or run `lab batch --peers genai`.")
     _check_outputs(chosen, quote, html)
     with terminal.showing_progress() as report:
         pair = terminal.load_models(spec, report)
         study = Study(pair, chosen.prompts, settings, report, peers=names, concurrency=concurrency, warm=warm)
-        summary, advice = benchmark.run(study, duel)
+        summary = benchmark.run(study, duel)
     if as_json:
         terminal.print_json(summary)
     else:
         terminal.say(f"{wording.models(pair.setup)} · {wording.hardware(pair.setup)}\n", "dim")
         _print(results.bench_tables(summary), summary["conclusion"])
-        terminal.say(f"\n{advice}\n\n{summary['call']}")
     terminal.warn(*summary["notes"])
     if html:
         flags = chosen.flags | ({} if duel == Duel() else duel._asdict())
@@ -122,8 +119,8 @@ def lab(
         pair = terminal.load_models(spec, report, suggest_draft=not others)
         result = run_experiment(name, Study(pair, chosen.prompts, settings, report, peers=names, drafts=others))
     if as_json:
-        found = {key: value for key, value in asdict(result).items() if key != "conditions"}
-        terminal.print_json(found | result.conditions.as_json())
+        found = {key: value for key, value in vars(result).items() if key != "conditions"}
+        terminal.print_json(found | {"chart": asdict(result.chart)} | result.conditions.as_json())
     else:
         _print([results.table(result.rows)], result.conclusion)
     terminal.warn(*result.notes)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,12 +10,14 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from core import Settings, UserError
+from core import Settings
 from core.bench.conditions import Flags
 from core.bench.lab import EXPERIMENTS, answer_lengths
 from core.bench.study import Result
+from core.errors import Setting, UserError, worded
 from core.prompts import PromptFile
 from demo import assets
+from demo.flags import as_flag
 from demo.server.jobs import Job
 from demo.server.stage import Stage
 from demo.ui.parts import POLLED, QUICK, Updates, markup, paragraph, problem, progress_bar, small_button
@@ -30,14 +31,12 @@ IDLE = "Experiments take minutes, and races wait for them."
 LOST = "The connection to the server was lost. If it is still running, the experiment will show again."
 FORGOTTEN = "The server was restarted, and the experiment is lost. Run it again."
 CHANGED = "Another tab or a restart has changed the prompts. Check them above, and run again."
-CONTROLS = {  # the library speaks of flags
-    "Leave out --field": f"Clear “{FIELD}”",
-    "--field": f"“{FIELD}”",
-    "(--)?max-new-tokens": f"“{TOKENS}”",
-    r"--drafter (\w+) --k (\w+)": r"drafter \1 and K \2",
-    r"Give --draft\.": "Switch to a pair that has one.",
+CONTROLS = {  # by setting; {} takes its value
+    "field": f"“{FIELD}” {{}}",
+    "max_new_tokens": f"“{TOKENS}” {{}}",
+    "drafter": "drafter {}",
+    "k": "and K {}",
 }
-IN_A_TERMINAL = " The Lab has no control for that: give it on Draftrace's command line."
 
 
 class Upload(NamedTuple):
@@ -157,7 +156,7 @@ class LabTab:
             prompts = (await self._read_prompts()).prompts[:limit]
             job = self.stage.experiment(visit, str(name), prompts, tokens)
         except UserError as error:
-            return {self.refusal: problem(_in_labs_words(str(error)))}
+            return {self.refusal: problem(_worded(error))}
         await self.stop(request)
         about = f"{name}: {wording.count(len(prompts), 'prompt')} from {source}, {answer_lengths(name, tokens)} each"
         kept = [self.finished[0]] if self.finished else []
@@ -174,7 +173,7 @@ class LabTab:
             return ended | {self.status: problem(FORGOTTEN), self.result: gr.Column(visible=False)}
         job = self.experiments[-1].job
         if job.done:
-            status = paragraph("Done.", role="status") if job.result else problem(_in_labs_words(job.problem or ""))
+            status = paragraph("Done.", role="status") if job.result else problem(_worded(job.problem or ""))
             return ended | self._result_shown() | {self.status: status}
         news = json.loads(job.events[-1]) if job.events else {}
         doing = self.stage.engine.waiting_message(job) or news.get("message", "Starting…")
@@ -212,7 +211,7 @@ class LabTab:
             note = f" If you edit the file, add it again. {(await self._read_prompts()).note}" if has_file else ""
             said = paragraph(f"Using {source}.{note}", "dr-aside", "status")
         except UserError as error:
-            said = problem(_in_labs_words(str(error)))
+            said = problem(_worded(error))
         box = gr.update(visible=has_file, **({} if field is None else {"value": field}))
         controls = {self.built_in: gr.update(visible=has_file), self.field_box: box}
         return controls | {self.chosen: said, self.shown: source}
@@ -224,10 +223,10 @@ class LabTab:
         about, table = f"{experiment.about} · {wording.models(result.conditions.setup)}", results.table(result.rows)
         return {
             self.result: gr.Column(visible=True),
-            self.heading: paragraph(about, "dr-aside") + paragraph(_in_labs_words(result.conclusion), "dr-conclusion"),
+            self.heading: paragraph(about, "dr-aside") + paragraph(_worded(result.conclusion), "dr-conclusion"),
             self.chart: results.chart(result.chart),
             self.table: {"headers": table.header, "data": table.rows},
-            self.notes: paragraph(" ".join(map(_in_labs_words, result.notes)), "dr-aside"),
+            self.notes: paragraph(" ".join(map(_worded, result.notes)), "dr-aside"),
         }
 
 
@@ -239,7 +238,14 @@ def _whole(value: Any, label: str, least: int, most: int | None = None) -> int:
     return int(value)
 
 
-def _in_labs_words(message: str) -> str:
-    for flag, control in CONTROLS.items():
-        message = re.sub(flag, control, message)
-    return message.removesuffix(".") + f".{IN_A_TERMINAL}" if re.search(r" --\w", message) else message
+def _worded(said: str | Exception) -> str:
+    """Settings are called by the Lab's controls. The rest are flags, which it then explains."""
+    flags = []
+
+    def word(setting: Setting) -> str:
+        if setting.name in CONTROLS:
+            return CONTROLS[setting.name].format(setting.value or "").strip()
+        flags.append(setting)
+        return as_flag(setting)
+
+    return worded(said, word) + " (Flags go on the command line that starts Draftrace.)" * bool(flags)

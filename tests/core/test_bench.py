@@ -1,5 +1,4 @@
 import multiprocessing
-from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.context import SpawnProcess
 from types import SimpleNamespace
@@ -8,23 +7,22 @@ import pytest
 
 from core import Settings, UserError, race
 from core.bench import bench
-from core.bench.peers import Terms, load_peer
-from core.bench.peers.process import PeerProcess
-from core.bench.snippet import snippet, winning_call
+from core.bench.peers import PeerProcess, Terms, load_peer
 from core.bench.study import Study
-from core.bench.summary import summarize
-from core.bench.trial import Trial, baseline, run_lanes
-from core.models.spec import PairSpec
+from core.bench.summary import Trial, summarize
+from core.bench.trial import peer_lane
 from core.progress import silent
 from core.prompts import Prompt
 from core.racing import metrics
-from tests.core.test_experiments import needs_genai, races, study
+from core.racing.contenders import Duel
+from tests.core.test_experiments import needs_genai, study
 from tests.tiny_models import write_model
-from tests.toy import assert_no_block_is_held, long_memory, made_up_record, wordy_pair
+from tests.toy import SETUP, assert_no_block_is_held, long_memory, made_up_record, wordy_pair
 
 
 def trial(speculative_seconds, is_repeat=False, **peers):
     record = made_up_record(3.2, speculative_seconds)
+    peers = {name: {how: peer_lane(clocks) for how, clocks in runs.items()} for name, runs in peers.items()}
     return Trial(Prompt("x"), True, record.autoregressive, record.speculative, 0, 1, peers, is_repeat)
 
 
@@ -88,19 +86,33 @@ def test_a_peer_that_drafts_before_its_first_token_is_also_compared_with_the_pro
     clocks = metrics.token_clocks(ours.challenger)
     late = [clock + 1.2 for clock in clocks]
     configurations = {"plain": [3 * clock for clock in clocks], "draft": late, "short": late[:1], "mute": []}
-    peer = summarize([replace(ours, peers={"genai": configurations})])["overall"]["peers"]["genai"]
+    peer = summarize([trial(1.2, genai=configurations)])["overall"]["peers"]["genai"]
     assert (peer["speculative_ratio"], peer["with_prompt_ratio"]) == pytest.approx((1, 2))
     assert peer["first_token_seconds"] == pytest.approx({"plain": 0.6, "draft": 1.4, "short": 1.4, "mute": None})
 
 
-def test_the_baseline_is_unpadded_and_fed_the_same_tokens(monkeypatch):
+def test_the_baseline_is_timed_without_exact_mode(monkeypatch):
     pair, opened = wordy_pair(), []
-    dictated = baseline(pair, Settings(max_new_tokens=3))._replace(dictation=[*b"XYZ"])
-    assert run_lanes("x", {"": dictated})[""].text == "XYZ"
     original = pair.target.open
     monkeypatch.setattr(pair.target, "open", lambda size, exact: opened.append(exact) or original(size, exact))
     done = next(bench.trials(study(pair)))
-    assert (opened, done.identical) == ([True, False, True], True)  # the exact answer, the baseline, the challenger
+    assert (opened, done.identical) == ([False, True], True)  # the baseline, the challenger
+
+
+def test_texts_that_differ_are_compared_in_exact_mode():
+    measured = study(wordy_pair())
+    done = next(bench.trials(measured))
+    other = made_up_record()  # as if a near tie had tipped
+    assert measured.same_text(done.prompt, (other.autoregressive, done.challenger))
+    assert not measured.same_text(done.prompt, (done.baseline, other.speculative))
+
+
+def test_a_verdict_on_two_precisions_recommends_neither_and_says_that_accuracy_differs():
+    quick = replace(trial(1.2), identical=False)
+    fp16 = quick.baseline.model_copy(update={"target": SETUP.target.model_copy(update={"precision": "fp16"})})
+    conclusion = summarize([replace(quick, baseline=fp16)] * 3, Duel("fp16", "plain"))["conclusion"]
+    assert "Plain decoding is faster than" in conclusion and "and so in accuracy: 0 of 3 texts" in conclusion
+    assert "accuracy" not in summarize([trial(1.2)] * 3)["conclusion"]
 
 
 def test_only_a_follow_up_is_warm_and_it_writes_what_a_fresh_race_writes():
@@ -118,42 +130,16 @@ def test_only_a_follow_up_is_warm_and_it_writes_what_a_fresh_race_writes():
     assert not pair.target.caches and not pair.draft.caches
 
 
-@pytest.mark.parametrize(
-    ("duel", "speedup", "advice", "models", "keywords"),
-    [
-        (("plain", "speculative"), 2, "Speculative decoding won.", "'default'", ", k=8)"),
-        (("plain", "speculative"), 1.01, "Speculative decoding was ahead, but not", "'default'", ", k=8)"),
-        (("plain", "speculative"), 0.5, "Plain decoding won.", f"target={PairSpec().target!r}", "drafter='none')"),
-        (
-            ("paper", "speculative"),
-            0.5,
-            "The paper's method won.",
-            "'default'",
-            "k=5, rule='rejection', drafter='model')",
-        ),
-        (("plain", "lookup"), 2, "Prompt lookup won.", f"target={PairSpec().target!r}", "k=8, drafter='lookup')"),
-    ],
-)
-def test_the_call_to_paste_has_the_settings_that_won(duel, speedup, advice, models, keywords):
-    lanes = [(lane.model_copy(update={"contender": duel[0]}), other) for lane, other in races(*[speedup] * 3)]
-    said, call = winning_call(PairSpec(), Settings(k=8), duel, lanes)
-    assert said.startswith(advice) and f"load_pair({models})" in call and call.endswith(f"{keywords}.text)")
-
-
-def test_the_call_to_paste_has_the_models_options():
-    assert "load_pair('default', max_context=256)" in snippet(PairSpec(max_context=256), Settings())
-
-
 def test_only_one_peer_is_loaded_at_a_time_and_each_answers_every_prompt(monkeypatch):
     events = []
 
-    @contextmanager
     def peer(name, _):
+        def run(_, prompt, most):
+            events.append(bytes(prompt))
+            return [1.0] * most
+
         events.append(f"start {name}")
-        yield SimpleNamespace(
-            name=name, configurations=["plain"], run=lambda _, prompt, most: events.append(bytes(prompt))
-        )
-        events.append(f"end {name}")
+        return SimpleNamespace(name=name, configurations=["plain"], run=run, close=lambda: events.append(f"end {name}"))
 
     monkeypatch.setattr(bench, "PeerProcess", peer)
     done = list(bench.trials(study(wordy_pair(), tokens=2, peers=("a", "b"))))
@@ -174,16 +160,15 @@ def test_a_peer_answers_in_a_process_of_its_own(tiny_pair):
     (done,) = bench.trials(Study(tiny_pair, prompts, Settings(max_new_tokens=6), watch, peers=("genai",)))
     timed = done.peers["genai"]
     assert {"plain", "draft, K 3", "draft, confidence 0.4", "lookup, K 5"} <= set(timed)
-    assert all(len(clocks) == 6 and metrics.rate([clocks]) for clocks in timed.values())
+    assert all(len(lane.token_ids) == 6 and metrics.decode_rate([lane]) for lane in timed.values())
     assert sorted(map(len, alive)) == [0, 1] and set(multiprocessing.active_children()) <= set(others)
 
 
 def test_a_peer_that_dies_is_reported(monkeypatch):
     start = SpawnProcess.start
     monkeypatch.setattr(SpawnProcess, "start", lambda process: (start(process), process.kill()))
-    peer = PeerProcess("transformers", study(wordy_pair()))
-    with pytest.raises(UserError, match="died, perhaps for lack of memory"), peer:
-        pass
+    with pytest.raises(UserError, match="died, perhaps for lack of memory"):
+        PeerProcess("transformers", study(wordy_pair()))
 
 
 @pytest.mark.slow
@@ -204,7 +189,7 @@ def test_transformers_keeps_to_the_memory_that_there_is():
 
     assert choose_dtype(1.8e9, budget=11e9, available=20e9) == torch.float32
     assert choose_dtype(3.2e9, budget=10e9, available=20e9) == torch.bfloat16
-    with pytest.raises(UserError, match="Leave it out of --peers"):
+    with pytest.raises(UserError, match="Leave it out of peers"):
         choose_dtype(3.2e9, budget=10e9, available=5e9)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from core import Settings, UserError, load_pair, race
+from core.bench.study import Study
 from core.conversation import Message
 from core.distill import result as results
 from core.distill import run, student, teacher
@@ -55,7 +56,7 @@ def out(tiny, tmp_path, monkeypatch):
     shutil.copytree(tiny["draft"], tmp_path / "draft")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(run, "compile_pair", lambda *_, **__: wordy_pair())
+    monkeypatch.setattr(run, "load_spec", lambda *_, **__: wordy_pair())
     monkeypatch.setattr(student, "MAX_EPOCHS", 1)
     return tmp_path / "out"
 
@@ -137,7 +138,7 @@ def test_more_minutes_train_a_finished_draft_on_and_the_same_minutes_do_not(out,
     first, weights = distill(out), (out / "model.safetensors").read_bytes()
     assert "It learned" in card(out) and "24 answers (192 tokens) to 8 prompts" in card(out)
     again = distill(out, report=(said := Listener()))
-    assert not said.first("Training") and "give --minutes above 30." in again.conclusion
+    assert not said.first("Training") and "give minutes above 30." in again.conclusion
 
     interrupt(out, "6 answers seen", minutes=60)
     assert (out / "model.safetensors").read_bytes() == weights
@@ -217,18 +218,19 @@ def test_the_teacher_answers_every_turn_after_its_own_earlier_answers(out):
     workspace.new_work()
     workspace.note(start=0)
     settings = Settings(max_new_tokens=4, system="Given")
-    (note,) = teacher.answer_prompts(wordy_pair(), parts, 1, settings, workspace, 60, silent)
+    study = Study(wordy_pair(), [talk], settings)
+    teacher.answer_prompts(study, parts, 1, workspace, 60)
     workspace.close()
     choice, learned = teacher.load_samples(workspace, "train").values()
     assert [bytes(sample.prompt.tolist()) for sample in choice] == [b"Given\n\nC"]
     greedy = bytes(decode(wordy_pair(), [*b"S\n\nA"], max_new_tokens=4)[0].output_ids)
     prompts = sorted(bytes(sample.prompt.tolist()) for sample in learned)
     assert prompts == [b"S\n\nA"] * 3 + [b"S\n\nA\n\n" + greedy + b"\n\nB"] * 3
-    assert "rest of the conversation on line 7" in note
+    assert "rest of the conversation on line 7" in study.notes[-1]
 
 
 def test_a_draft_with_another_tokenizer_is_refused_and_another_can_take_its_place(out, monkeypatch):
-    monkeypatch.setattr(run, "compile_pair", lambda *_: replace(wordy_pair(), draft_tokenizer=TOKENIZER))
+    monkeypatch.setattr(run, "load_spec", lambda *_: replace(wordy_pair(), draft_tokenizer=TOKENIZER))
     with pytest.raises(UserError, match="another tokenizer"):
         distill(out)
     assert not (out / ".distill/state.json").exists()
@@ -264,5 +266,5 @@ def test_bad_input_writes_nothing(out, options, message):
 )
 def test_a_draft_is_better_only_if_it_agrees_more_and_is_faster_beyond_noise(agreement, gain, words):
     assert words in results.conclude(
-        results.Standing(0.8, 3, 1.5), results.Standing(agreement, 3, 1.5 * gain.ratio), gain
+        results.DraftFigures(0.8, 3, 1.5), results.DraftFigures(agreement, 3, 1.5 * gain.ratio), gain
     )

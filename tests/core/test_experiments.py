@@ -1,6 +1,5 @@
 from dataclasses import replace
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,15 +8,18 @@ from core.backends.base import POOL_CONTEXTS
 from core.backends.blocks import BLOCK
 from core.backends.uncached import Uncached
 from core.bench import batch, drafts, paper, stack, sweep
+from core.bench.comparison import Comparison
 from core.bench.lab import answer_lengths, run_experiment
 from core.bench.stack import BOTH, ONE, PLAIN
 from core.bench.study import Study
-from core.bench.trial import baseline, entrant
+from core.bench.trial import entrant, peer_lane
 from core.conversation import Message
 from core.engine.request import Request
+from core.errors import worded
 from core.models.costs import Costs
 from core.prompts import Prompt
 from core.racing.noise import Gain
+from demo.flags import as_flag
 from tests.core.engine.test_batch import foreign_pair
 from tests.toy import decode, made_up_record, wordy_pair
 
@@ -32,7 +34,7 @@ def study(pair, tokens=12, **options):
 def races(*speedups):
     """A race for each speed-up."""
     records = [made_up_record(3.2, 3.2 / speedup) for speedup in speedups]
-    return [(record.autoregressive, record.speculative) for record in records]
+    return Comparison([(record.autoregressive, record.speculative) for record in records])
 
 
 def steady(ratio):
@@ -95,14 +97,14 @@ def test_sweep_predicts_against_a_plain_pass_without_exact_mode():
 def test_lanes_with_a_foreign_draft_run_only_as_many_at_once_as_its_pool_holds():
     pair, settings = foreign_pair(max_context=256, pool=POOL_CONTEXTS * (256 + BLOCK)), Settings(max_new_tokens=40)
     entrants = {str(k): entrant("speculative", pair, settings.but(k=k)) for k in range(1, 9)}
-    done = Study(pair, [Prompt("x")], settings).race(baseline(pair, settings), entrants, "")
-    assert [len(lane.token_ids) for each in done.values() for _, lane in each] == [40] * 8
+    done = Study(pair, [Prompt("x")], settings).race(entrants, settings, "")
+    assert [len(lane.token_ids) for each in done.values() for lane in each.lanes] == [40] * 8
 
 
 def test_paper_says_how_long_its_answers_are_and_counts_a_prompt_once():
     result = run_experiment("paper", study(wordy_pair(), tokens=6))
     assert [row["new_tokens"] for row in result.rows] == [40, 100]
-    assert "take the place of max-new-tokens" in result.notes[-1]
+    assert "take the place of max_new_tokens" in result.notes[-1]
     assert (answer_lengths("paper", 6), answer_lengths("sweep", 6)) == ("up to 40 or 100 tokens", "up to 6 tokens")
     assert "95%" not in result.conclusion  # four races, but of two prompts
 
@@ -130,7 +132,7 @@ def test_paper_places_the_result(gain, words):
 
 
 def test_paper_needs_a_draft_model():
-    with pytest.raises(UserError, match="Give --draft"):
+    with pytest.raises(UserError, match="Give one with draft"):
         run_experiment("paper", study(replace(wordy_pair(), draft=None)))
 
 
@@ -148,13 +150,13 @@ def test_paper_needs_a_draft_model():
 )
 def test_drafts_advises_only_what_beats_plain_decoding_and_prefers_lookup(models, lookup, start, end):
     conclusion = drafts.conclude({name: races(*each) for name, each in (models | {drafts.LOOKUP: lookup}).items()}, "t")
-    assert conclusion.startswith(start) and conclusion.endswith(end)
+    assert conclusion.startswith(start) and worded(conclusion, as_flag).endswith(end)
 
 
 def test_drafts_says_why_one_never_guessed():
     result = run_experiment("drafts", study(replace(wordy_pair(), costs=Costs(draft=0.9))))
     assert "never guessed, so its figures are lookup's. One pass of the draft model costs 0.90" in result.notes[-1]
-    assert f"--draft {wordy_pair().spec.draft}" not in result.conclusion
+    assert f"--draft {wordy_pair().spec.draft}" not in worded(result.conclusion, as_flag)
 
 
 def test_without_a_cache_the_text_is_the_same_and_each_pass_reads_it_all():
@@ -189,6 +191,11 @@ def test_stack_weighs_the_draft_s_cache(gain, worth):
     assert f"The draft's KV cache {worth} its 2.5 MB" in stack.weigh_the_cache(rows, "int8", gain)
 
 
+def test_stack_gives_the_accuracy_of_each_precision_beside_the_fastest():
+    rows = [{"precision": name, "agreement_with_fp16": share} for name, share in (("fp16", 1), ("int4", 0.84))]
+    assert "INT4 at 84.0% of positions" in stack.weigh_accuracy(rows)
+
+
 def test_stack_says_when_the_fastest_leads_by_no_more_than_noise():
     said = stack.name_the_fastest({"a": races(1.2), "b": races(2), "c": races(1.99)}, "int8")
     assert "the fastest was b: 2.00×" in said and said.endswith("within noise of 1 of the other 2.")
@@ -207,7 +214,7 @@ def test_batch_measures_every_size(tiny_pair, peers):
 def test_batch_times_plain_decoding_without_exact_mode_and_still_compares_the_texts(monkeypatch):
     made, original = [], batch.Traffic.__init__
     monkeypatch.setattr(batch.Traffic, "__init__", lambda self, *a, **k: original(self, *a, **k) or made.append(self))
-    monkeypatch.setattr(batch, "_plain_answers", lambda _: [[0], [0]])
+    monkeypatch.setattr(Study, "same_text", lambda *_: False)
     result = run_experiment("batch", study(wordy_pair(), tokens=2))
     requests = [lane.request for served in made for lane in served.lanes]
     assert {(bool(request.draft), request.answer.settings.exact) for request in requests} == {
@@ -222,10 +229,12 @@ def test_batch_times_plain_decoding_without_exact_mode_and_still_compares_the_te
     [(1, [5, 5.1, 4.9], "faster"), (1, [2, 5, 12], "unclear"), (500, [5, 5.1, 4.9], "level")],
 )
 def test_a_batch_is_judged_by_the_whole_wait_and_its_interval(reading, decoding, standing):
-    def served(seconds):
-        return SimpleNamespace(arrivals=[[reading, reading + seconds]] * 2, kept=1)
+    def lane(seconds):
+        return peer_lane([reading, reading + seconds])
 
-    assert batch.compare([served(10)] * 3, [*map(served, decoding)]).standing == standing
+    uncached = lane(10).model_copy(update={"contender": "no-cache"})  # so that a difference has a cause
+    two_a_batch = [(uncached, lane(seconds)) for seconds in decoding for _ in range(2)]
+    assert Comparison(two_a_batch, [0, 0, 1, 1, 2, 2]).gain.standing == standing
 
 
 def test_batch_says_at_which_sizes_speculation_pays():

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import re
 import tracemalloc
 
 import pyarrow
@@ -8,8 +9,10 @@ import pytest
 from pyarrow import parquet
 
 from core import UserError
+from core.errors import worded
 from core.prompts import MAX_BYTES, PromptFile
 from demo.cli.measure import prompt_flags
+from demo.flags import as_flag
 
 GROUPED = [("math", "Add 1, 2; then “3”"), ("chat", "Café?\nTwo lines")]
 FILES = {
@@ -287,8 +290,9 @@ def test_a_flag_names_the_fields(field, expected):
     ],
 )
 def test_a_field_that_is_not_there(name, content, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError) as refusal:
         parse_prompts(content, name, "asked")
+    assert message in worded(refusal.value, as_flag)
 
 
 def test_a_command_shows_the_note_as_text(tmp_path, capsys):
@@ -370,8 +374,9 @@ def test_a_file_past_the_limit_is_refused_without_being_read_whole(name, tmp_pat
     ],
 )
 def test_an_ambiguous_file_names_the_line_and_the_cause(name, content, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError) as refusal:
         parse_prompts(content, name)
+    assert re.search(message, worded(refusal.value, as_flag))
 
 
 def test_a_missing_file(tmp_path):

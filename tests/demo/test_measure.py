@@ -13,8 +13,7 @@ import pytest
 from core import Settings, race
 from core.bench import bench
 from core.bench.conditions import Conditions
-from core.bench.summary import summarize
-from core.bench.trial import Trial
+from core.bench.summary import Trial, summarize
 from core.prompts import Prompt
 from demo.cli import terminal
 from tests.cli import draftrace
@@ -69,13 +68,6 @@ def test_bench_races_any_duel_on_conversations(models, tiny_pair, tmp_path):
     assert [(trial["prompt"], trial["turn"]) for trial in saved["trials"]] == [("one", 1), ("two", 2), ("three", 1)]
     assert saved["trials"][0]["text"] == race(tiny_pair, "one", **settings).speculative.text
     assert "Prompt lookup" in saved["conclusion"] and "Uncached decoding" in saved["conclusion"]
-
-
-def test_bench_ends_with_a_call_that_runs(models, tiny_pair, capsys):
-    flags = ["--limit", 1, "--max-new-tokens", 7, "--temperature", 0.5, "--stop", "\"'\n"]
-    exec("\n".join(draftrace("bench", *flags, *models).out.splitlines()[-3:]), {})
-    expected = race(tiny_pair, "Why is the sky blue?", max_new_tokens=7, temperature=0.5).speculative.text
-    assert capsys.readouterr().out == expected + "\n"
 
 
 def test_lab_drafts_ranks_each_with_lookup_and_suggests_no_other(tiny, tiny_pair, monkeypatch, tmp_path):

@@ -1,27 +1,25 @@
 """Other engines, timed on the same prompts. They are an optional extra, imported only when asked for."""
 
+import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
-from typing import Protocol, Self
+from multiprocessing.connection import Connection
+from typing import Any, Self
 
 from core import machine
 from core.bench.study import Study
-from core.errors import UserError
+from core.engine.clock import collector_paused
+from core.errors import Message, Setting, UserError
 from core.models.setup import Setup
 from core.models.spec import PairSpec
-from core.progress import Report
+from core.process import Child, ChildDiedError
+from core.progress import Progress, Report
 from core.settings import Settings
 
 PEERS = ("genai", "transformers")
 MEMORY_BUDGET = 16e9  # for our models and one peer's together: a common laptop's memory
-
-
-class Peer(Protocol):
-    name: str
-    configurations: list[str]  # the names of those that don't speculate begin with "plain"
-
-    def run(self, configuration: str, prompt: list[int], max_new_tokens: int) -> list[float]:
-        """Answer one prompt, and return the time at which each token came."""
+LEAVE_IT_OUT = Message("Leave it out of ", Setting("peers"), ".")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,8 @@ def parse_peers(names: str) -> tuple[str, ...]:
     return chosen
 
 
-def load_peer(name: str, terms: Terms, report: Report) -> Peer:
+def load_peer(name: str, terms: Terms, report: Report) -> Any:
+    """A peer has `configurations`, of which those that don't speculate begin with "plain", and `run`s them."""
     if name == "genai":
         from core.bench.peers.genai import GenAI
 
@@ -61,3 +60,49 @@ def load_peer(name: str, terms: Terms, report: Report) -> Peer:
     from core.bench.peers.pytorch import Transformers
 
     return Transformers(terms, report)
+
+
+class PeerProcess:
+    """A peer in a process of its own, which gives all its memory back, and whose crash isn't ours. Close it."""
+
+    def __init__(self, name: str, study: Study) -> None:
+        self.name, self._report = name, study.report
+        study.report(Progress(f"Starting {name}"))
+        self._child = Child(partial(_serve, name, Terms.of(study)))
+        self.close = self._child.close
+        try:
+            self.configurations, notes = self._reply()
+        except BaseException:
+            self.close()
+            raise
+        study.notes += notes
+
+    def run(self, configuration: str, prompt: list[int], max_new_tokens: int) -> list[float]:
+        """Each token's time since the prompt was given. We wait meanwhile, so the peer has the whole CPU."""
+        self._child.send((configuration, prompt, max_new_tokens))
+        return list(self._reply())
+
+    def _reply(self) -> Any:
+        try:
+            while isinstance(reply := self._child.receive(), Progress):
+                self._report(reply)
+        except ChildDiedError as died:
+            raise UserError(f"The process of {self.name} {died}. ", LEAVE_IT_OUT) from None
+        if isinstance(reply, UserError):
+            raise reply
+        return reply
+
+
+def _serve(name: str, terms: Terms, pipe: Connection) -> None:
+    try:
+        peer = load_peer(name, terms, pipe.send)
+        pipe.send((peer.configurations, terms.notes))
+        while True:
+            request, began = pipe.recv(), time.perf_counter()
+            with collector_paused():  # as in our own lanes
+                clocks = peer.run(*request)
+            pipe.send([clock - began for clock in clocks])
+    except UserError as error:
+        pipe.send(error)
+    except (RuntimeError, ValueError) as error:  # how both engines refuse a model
+        pipe.send(UserError(f"{name} can't run these models: {str(error).strip()[-300:]} ", LEAVE_IT_OUT))

@@ -1,7 +1,9 @@
 """OpenVINO GenAI, on the same converted weights."""
 
+import itertools
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,21 @@ from openvino_tokenizers import convert_tokenizer
 from core.backends.openvino.openvino_core import runtime_properties
 from core.backends.selfcheck import SAMPLE
 from core.bench.peers import Terms
+from core.bench.study import Study
+from core.bench.trial import peer_lane
+from core.engine.clock import collector_paused
 from core.models.store.prepare import prepare_pair
 from core.progress import Progress, Report
+from core.prompts import Prompt
 from core.racing import metrics
+from core.racing.record import Lane
 
 WITH_DRAFT = {f"draft, K {k}": {"num_assistant_tokens": k} for k in (1, 2, 3, 5)}
 WITH_DRAFT_BY_CONFIDENCE = {"draft, confidence 0.4": {"assistant_confidence_threshold": 0.4}}
 WITH_LOOKUP = {f"lookup, K {k}": {"num_assistant_tokens": k, "max_ngram_size": 3} for k in (3, 5)}
 
 
-class Clocks(genai.StreamerBase):
+class GenAIStreamer(genai.StreamerBase):
     def __init__(self) -> None:
         super().__init__()
         self.clocks: list[float] = []
@@ -57,6 +64,8 @@ class GenAIModels:
                         (folder / file.name).symlink_to(file)
                 for model, name in zip(tokenizers, ("tokenizer", "detokenizer"), strict=True):
                     ov.save_model(model, folder / f"openvino_{name}.xml")
+        self.scheduler = genai.SchedulerConfig()
+        self.scheduler.enable_prefix_caching = False  # or one configuration would reuse another's work
         on_cpu = setup.device == "CPU"
         self.properties = {"its defaults": {"INFERENCE_NUM_THREADS": setup.threads} if on_cpu else {}}
         if on_cpu:
@@ -77,7 +86,7 @@ class GenAIModels:
             setattr(config, name, value)
         return config
 
-    def fastest_properties(self) -> tuple[str, dict[str, Any]]:
+    def fastest_properties(self) -> dict[str, Any]:
         """Its defaults or our runtime settings, whichever decodes faster in interleaved runs."""
         self._report(Progress("Finding OpenVINO GenAI's faster runtime settings"))
         pipelines = {name: self.pipeline(properties) for name, properties in self.properties.items()}
@@ -88,21 +97,16 @@ class GenAIModels:
                 best[name] = max(best[name], metrics.rate([clocks]) or 0)
         name = max(best, key=lambda name: best[name])
         self.terms.notes.append(f"OpenVINO GenAI ran with {name}, the faster here.")
-        return name, self.properties[name]
+        return self.properties[name]
 
     def pipeline(self, properties: dict[str, Any], **mode: Any) -> genai.LLMPipeline:
         return genai.LLMPipeline(self.folders["target"], self.terms.setup.device, **properties, **mode)
 
 
 class GenAI:
-    name = "genai"
-
     def __init__(self, terms: Terms, report: Report) -> None:
         self._models = models = GenAIModels(terms, report)
-        _, properties = models.fastest_properties()
-        # Left on, prefix caching would let one configuration reuse another's work.
-        scheduler = genai.SchedulerConfig()
-        scheduler.enable_prefix_caching = False
+        properties = models.fastest_properties()
         modes: list[tuple[dict[str, Any], dict[str, Any]]] = [
             ({}, {"plain": {}}),
             ({"prompt_lookup": True}, WITH_LOOKUP),
@@ -113,7 +117,7 @@ class GenAI:
         self._runs: dict[str, tuple[genai.LLMPipeline, dict[str, Any]]] = {}
         for mode, configurations in modes:
             report(Progress("Loading OpenVINO GenAI"))
-            pipeline = models.pipeline(properties, scheduler_config=scheduler, **mode)
+            pipeline = models.pipeline(properties, scheduler_config=models.scheduler, **mode)
             self._runs |= {name: (pipeline, extra) for name, extra in configurations.items()}
             warm_up = models.generation(**next(iter(configurations.values())), max_new_tokens=8)
             generate(pipeline, models.sample[:16], warm_up)
@@ -124,7 +128,44 @@ class GenAI:
         return generate(pipeline, prompt, self._models.generation(max_new_tokens=max_new_tokens, **extra))
 
 
+class GenAIBatching:
+    """Its continuous batching, as a third side of `lab batch`. It serves one batch at a time."""
+
+    def __init__(self, study: Study) -> None:
+        self._study, self._request_ids = study, itertools.count()
+        self._models = models = GenAIModels(replace(Terms.of(study), notes=study.notes), study.report)
+        models.scheduler.max_num_batched_tokens = 4096  # all prompts in its first step
+        folder, device, properties = models.folders["target"], study.pair.setup.device, models.fastest_properties()
+        self._pipeline = genai.ContinuousBatchingPipeline(folder, models.scheduler, device, properties)
+        self.submit(study.prompts[:1])  # a warm-up
+        while not self.finished:
+            self.step()
+
+    def submit(self, prompts: list[Prompt]) -> Any:
+        self.clock, self._arrivals = 0.0, [list[float]() for _ in prompts]
+        tensors = [ov.Tensor(np.array([self._study.encode(prompt)], np.int64)) for prompt in prompts]
+        config = self._models.generation()
+        self._handles = [self._pipeline.add_request(next(self._request_ids), each, config) for each in tensors]
+        return self
+
+    @property
+    def finished(self) -> bool:
+        return not self._pipeline.has_non_finished_requests()
+
+    def step(self) -> None:
+        with collector_paused():
+            began = time.perf_counter()
+            self._pipeline.step()
+            self.clock += time.perf_counter() - began
+        for arrivals, handle in zip(self._arrivals, self._handles, strict=True):
+            while handle.can_read():
+                arrivals += [self.clock] * sum(len(output.generated_ids) for output in handle.read().values())
+
+    def results(self) -> list[Lane]:
+        return list(map(peer_lane, self._arrivals))
+
+
 def generate(pipeline: genai.LLMPipeline, prompt: list[int], config: genai.GenerationConfig) -> list[float]:
-    streamer = Clocks()
+    streamer = GenAIStreamer()
     pipeline.generate(ov.Tensor(np.array([prompt], np.int64)), config, streamer)
     return streamer.clocks

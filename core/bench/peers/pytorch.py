@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from core import machine
 from core.backends.selfcheck import SAMPLE
-from core.bench.peers import Terms
+from core.bench.peers import LEAVE_IT_OUT, Terms
 from core.errors import UserError
 from core.models.store import hub
 from core.models.store.prepare import RUNTIME_MEMORY, original
@@ -17,7 +17,7 @@ from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report, size_text
 
 
-class Clocks:
+class TorchStreamer:
     def __init__(self) -> None:
         self.clocks: list[float] | None = None
 
@@ -30,8 +30,6 @@ class Clocks:
 
 
 class Transformers:
-    name = "transformers"
-
     def __init__(self, terms: Terms, report: Report) -> None:
         self._terms, self._report, spec = terms, report, terms.spec
         torch.set_num_threads(terms.setup.threads)
@@ -46,7 +44,7 @@ class Transformers:
         self.run("assisted", warm_up, 4)
 
     def run(self, configuration: str, prompt: list[int], max_new_tokens: int) -> list[float]:
-        settings, streamer, tokens = self._terms.settings, Clocks(), torch.tensor([prompt])
+        settings, streamer, tokens = self._terms.settings, TorchStreamer(), torch.tensor([prompt])
         options: dict[str, Any] = {
             "attention_mask": torch.ones_like(tokens),
             "eos_token_id": sorted(self._terms.stop_tokens) or None,
@@ -85,6 +83,7 @@ def choose_dtype(parameters: int, budget: float, available: float) -> torch.dtyp
     if (needed := RUNTIME_MEMORY + 2 * parameters) > available:
         raise UserError(
             f"transformers needs about {size_text(needed)} of memory beside our own models, and "
-            f"{size_text(available)} is free. Leave it out of --peers, or choose smaller models."
+            f"{size_text(available)} is free. ",
+            LEAVE_IT_OUT,
         )
     return torch.bfloat16

@@ -3,7 +3,11 @@
 import pytest
 from playwright.sync_api import expect
 
+from core.bench import drafts, sweep
+from core.bench.comparison import advise
+from demo.ui import lab
 from tests.browser import open_app
+from tests.core.test_experiments import races
 from tests.demo.page.helpers import click, download, is_unharmed, upload
 from tests.proxy import Proxy
 
@@ -65,3 +69,23 @@ def test_the_lab_keeps_its_file_and_its_last_result_and_speaks_of_its_own_contro
     expect(page.locator("#chart .bars path").first).to_be_visible()
     expect(page.locator("#command")).to_contain_text("lab paper --prompts './a b.csv' --field asked --limit 3")
     assert GROUP in page.inner_text("main") and "my secret" not in page.content() and is_unharmed(page)
+
+
+@pytest.mark.slow
+def test_the_lab_advises_its_own_controls_and_explains_a_flag(page, server):
+    open_lab(page, server.config.presenter_link(server.url))
+    page.get_by_label("drafts:").check()
+    page.get_by_label("Prompts to use").fill("2")
+    page.get_by_label("New tokens for each").fill("8")
+    click(page, "Run experiment")
+    result = page.locator("#dr-lab-result")
+    expect(result).to_contain_text("drafts: 2 prompts")
+    expect(result).not_to_contain_text("has no control")
+    conclusion = page.locator(".dr-conclusion").inner_text()
+    assert ("--draft" in conclusion) == ("Flags go on the command line" in conclusion)
+
+
+def test_advice_names_the_labs_controls():
+    assert lab._worded(advise({sweep._settings("model", 3): races(2)})).endswith("use: drafter model and K 3")
+    unclear = lab._worded(drafts.conclude({"a": races(0.9, 1.3, 1.9), drafts.LOOKUP: races(1, 1, 1)}, "t"))
+    assert "--target t --draft a measured" in unclear and "Use more prompts. (Flags go on" in unclear
