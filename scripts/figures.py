@@ -176,7 +176,7 @@ def browser():
             f"{lane}: {seen:.1f} tokens a second with the browser, {unseen:.1f} without: {1 - seen / unseen:.0%} less"
         )
     for name, records in races.items():
-        gain = metrics.decode_speedup([record.unpadded for record in records])
+        gain = metrics.decode_speedup([record.lanes for record in records])
         print(f"{name}: decode speed-up {gain:.2f}")
 
 

@@ -10,7 +10,7 @@ from core.bench.study import Chart, Result, Study, series_of
 from core.bench.traffic import Traffic, serve
 from core.progress import Progress
 from core.racing import metrics, noise
-from core.racing.record import Lane
+from core.racing.steps import Lane
 
 SIZES = (1, 2, 4, 8, 16)
 LEAST_PROMPTS = 8  # small batches are repeated, so that no single prompt decides their figures

@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError
 
 from core.errors import UserError
 from core.files import read_json
-from core.models.setup import Count, Fact, ModelInfo, Setup
+from core.models.setup import Count, Frozen, ModelInfo, Setup
 from core.racing.metrics import ratio
 from core.settings import Settings
 
@@ -22,13 +22,13 @@ ADVICE = "Give a file that holds what `bench` printed as JSON."
 Figure = Annotated[float, Field(ge=0, le=1e12)]
 
 
-class SavedAnswer(Fact):
+class SavedAnswer(Frozen):
     tokens: Count
     first: Figure
     last: Figure
 
 
-class SavedTrial(Fact):
+class SavedTrial(Frozen):
     group: str
     turn: Count = 1
     prompt: str
@@ -36,12 +36,12 @@ class SavedTrial(Fact):
     speculative: SavedAnswer
 
 
-class Speeds(Fact):
+class Speeds(Frozen):
     tokens_per_second: Figure | None
     first_token_seconds: Figure | None
 
 
-class Figures(Fact):
+class Figures(Frozen):
     speedup: Figure | None
     speedup_interval: tuple[Figure, Figure] | None
     decode_speedup: Figure | None
@@ -60,7 +60,7 @@ class Rounds(NamedTuple):
     cost: float | None
 
 
-class Saved(Fact):
+class Saved(Frozen):
     """What a comparison needs of a result. The first release wrote none of the keys that have a default."""
 
     baseline: str

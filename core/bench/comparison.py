@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from core.errors import Message
 from core.racing import metrics, noise
-from core.racing.record import Lane
+from core.racing.steps import Lane
 
 Cell = str | int | float | None
 

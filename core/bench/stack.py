@@ -15,7 +15,7 @@ from core.models.pair import Pair
 from core.racing import metrics, noise
 from core.racing.contenders import CONTENDERS
 from core.racing.lane import Entrant
-from core.racing.record import Lane
+from core.racing.steps import Lane
 from core.settings import Settings
 
 COMPARED_PRECISIONS = ("fp16", "int8", "int4")  # the first is the reference

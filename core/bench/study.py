@@ -15,9 +15,9 @@ from core.conversation import Message, as_messages
 from core.models.pair import Pair
 from core.progress import Progress, Report, silent
 from core.prompts import Prompt
-from core.racing.contenders import BASELINE, CONTENDERS
+from core.racing.contenders import BASELINE
 from core.racing.lane import Entrant
-from core.racing.record import Lane
+from core.racing.steps import Lane
 from core.settings import Settings
 
 
@@ -127,7 +127,7 @@ class Study:
         """A plain lane is timed without exact mode, which may change its text. So a difference is checked with it."""
         texts = [lane.token_ids for lane in race]
         for side, lane in enumerate(race):
-            contender = CONTENDERS[lane.contender]
+            contender = lane.method
             if texts[0] != texts[1] and self.settings.exact and contender.cached and not contender.drafts:
                 exact = Entrant(self.pair, self.settings, contender)
                 texts[side] = run_lanes(prompt.messages, {"": exact}, self.check)[""].token_ids

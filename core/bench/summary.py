@@ -10,7 +10,7 @@ from core.bench.comparison import Comparison
 from core.prompts import Prompt
 from core.racing import metrics, noise
 from core.racing.contenders import CONTENDERS, Duel
-from core.racing.record import Lane
+from core.racing.steps import Lane
 
 USUAL_DUEL = Duel()
 
@@ -74,7 +74,7 @@ def _judge_accuracy(done: list[Trial]) -> str:
 def _figures(everything: list[Trial]) -> dict[str, Any]:
     result = _comparison(done := [trial for trial in everything if not trial.is_repeat])
     plain, speculative = [trial.baseline for trial in done], result.lanes
-    rounds = [step for lane in speculative for step in lane.steps if step.kind == "round"]
+    rounds = [step for lane in speculative for step in lane.rounds]
     in_python = sum(metrics.time_spent(lane)["the rest"] for lane in speculative)
     working = in_python + sum(step.target_seconds + step.draft_seconds for step in rounds)
     figures = {

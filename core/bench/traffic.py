@@ -11,7 +11,7 @@ from core.engine.engine import engine_of
 from core.prompts import Prompt
 from core.racing.lane import TimedLane
 from core.racing.race import Runner, take_turns
-from core.racing.record import Lane
+from core.racing.steps import Lane
 
 
 class Traffic:

@@ -7,7 +7,7 @@ from core.models.pair import Pair
 from core.racing.contenders import CONTENDERS
 from core.racing.lane import Entrant, open_lanes, read_ahead
 from core.racing.race import take_turns
-from core.racing.record import Lane, Step, Token
+from core.racing.steps import Lane, Step, Token
 from core.settings import Settings
 
 TIME_SLICE_SECONDS = 1.0  # nobody watches, so a slice can be long enough for a swap to cost nothing

@@ -23,7 +23,8 @@ from core.errors import Message, Setting, UserError
 from core.models.loading import load_spec
 from core.models.spec import PairSpec
 from core.models.store import hub
-from core.models.store.prepare import check_disk, original
+from core.models.store.prepare import original
+from core.models.store.resources import check_disk
 from core.models.store.source import Source
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report

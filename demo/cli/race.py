@@ -8,7 +8,7 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Option
 
-from core import Race, Record, Settings, UserError, machine
+from core import Race, Record, Settings, UserError, errors, machine
 from core.conversation import Message, PromptLike, as_messages
 from core.files import read_json
 from core.models.pair import Pair
@@ -16,10 +16,10 @@ from core.models.spec import PairSpec
 from core.models.store import conversions, measurements
 from core.progress import Progress, Report, size_text
 from core.racing import metrics
-from core.racing.contenders import CONTENDERS, Duel
+from core.racing.contenders import Duel
 from demo.cli import terminal
 from demo.cli.options import JsonFlag, decoding_flags, duel_flags, model_flags, with_flags
-from demo.view import wording
+from demo.view import captions, wording
 from demo.view.events import lane_table
 from demo.view.verdict import verdict
 
@@ -66,9 +66,13 @@ def prepare(spec: PairSpec) -> None:
     setup, spare = pair.setup, machine.available_memory()
     terminal.say(f"Ready, and no network is needed from now on: {wording.models(setup)}.", "bold")
     terminal.say(f"Machine:   {wording.hardware(setup)}")
-    terminal.say(f"Path:      the target on {setup.target.kernels} kernels, because {setup.path_reason}.")
+    terminal.say(
+        errors.Message(f"Path:      the target on {setup.target.kernels} kernels, because ", setup.path_reason, ".")
+    )
     if setup.draft:
-        terminal.say(f"           The draft on {setup.draft.kernels} kernels, because {setup.draft_path_reason}.")
+        terminal.say(
+            errors.Message(f"{'':11}The draft on {setup.draft.kernels} kernels, because ", setup.draft_path_reason, ".")
+        )
     terminal.say(
         f"Rehearsal: speed-up {wording.times(record.speedup)}, decoding alone {wording.times(record.decode_speedup)}, "
         "on one math prompt. Other kinds of text gain less."
@@ -92,6 +96,8 @@ def cache(
         for entry in doomed:
             entry.remove()
             terminal.say(f"Removed {entry.folder.name}")
+        if remove == "all":
+            conversions.remove_compiled()
     elif remeasure:
         measurements.forget_measurements()
         terminal.say("The next start measures this machine again.")
@@ -102,24 +108,22 @@ def cache(
 
 
 def print_race(record: Record) -> None:
-    terminal.say(f"{wording.models(record.setup)} · {wording.hardware(record.setup)}", "dim")
+    terminal.say(captions.about(record), "dim")
     if not record.identical:
-        terminal.say(f"\n{CONTENDERS[record.autoregressive.contender].label}", "bold")
+        terminal.say(f"\n{record.autoregressive.method.label}", "bold")
         terminal.say(record.autoregressive.text)
-    terminal.say("\nBoth lanes" if record.identical else f"\n{CONTENDERS[record.speculative.contender].label}", "bold")
-    tokens = [token for step in record.speculative.steps for token in step.tokens]
-    terminal.out.print(
-        Text.assemble(*(terminal.plain(t.text, STYLES.get(t.origin, "cyan")) for t in tokens)), soft_wrap=True
-    )
+    terminal.say("\nBoth lanes" if record.identical else f"\n{record.speculative.method.label}", "bold")
+    pieces = (terminal.plain(token.text, STYLES.get(token.origin, "cyan")) for token in record.speculative.tokens)
+    terminal.out.print(Text.assemble(*pieces), soft_wrap=True)
     if terminal.out.is_terminal:
         terminal.out.print(Text("  ").join(Text(origin, style) for origin, style in STYLES.items()))
     terminal.say("")
     header, *rows = lane_table(record)
-    rates = [wording.number(metrics.decode_rate([lane])) for lane in record.unpadded]
+    rates = [wording.number(metrics.decode_rate([lane])) for lane in record.lanes]
     terminal.print_table(header, [["Tokens a second", *rates], *rows])
     result = verdict(record)
     terminal.say(f"\n{result.headline}. {result.sameness}", "bold")
-    terminal.say(result.explanation)
+    terminal.say("\n".join(filter(None, (result.caveat, result.explanation))))
 
 
 def _read_messages(file: Path) -> tuple[Message, ...]:

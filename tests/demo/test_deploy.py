@@ -10,7 +10,6 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import typer
@@ -23,7 +22,6 @@ from core.models.store.source import Source
 from core.prompts import read_prompts
 from demo.cli.commands import app
 from demo.deploy import bundle, models, publish
-from demo.ui.tour import can_race
 from demo.view import tour
 from tests.cli import draftrace
 from tests.fake_hub import TOKEN, FakeHub
@@ -159,7 +157,7 @@ def test_a_static_space_holds_the_recorded_races(hub, tmp_path):
 def test_a_static_space_without_records_holds_the_tour(hub):
     assert draftrace("deploy", "me/tour", "--static", "--title", "Our <tour>").code == 0
     page = hub.repos["me/tour"]["files"]["index.html"].decode()
-    assert "Our &lt;tour&gt;" in page and all(json.dumps(duel.title) in page for duel in tour.DUELS)
+    assert "Our &lt;tour&gt;" in page and all(json.dumps(duel.title) in page for duel in tour.LESSONS)
 
 
 def test_published_models_load_as_they_are_and_the_tour_plays_its_fp16_recording(hub, tiny, tiny_pair, tmp_path):
@@ -176,8 +174,7 @@ def test_published_models_load_as_they_are_and_the_tour_plays_its_fp16_recording
         Entry.of(name, "int8").remove()
     assert race(pair, "x").speculative.text == race(tiny_pair, "x").speculative.text
     for each, is_live in ((pair, False), (tiny_pair, True)):
-        screen = mock.Mock(**{"stage.engine.status.setup": each.setup})
-        assert can_race(screen, mock.Mock(presenter=True), tour.DUELS[1]) == is_live
+        assert tour.suits(tour.LESSONS[1], each.setup) == is_live
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from core.models.store.prepare import prepare_pair
 from core.progress import Progress, Report
 from core.prompts import Prompt
 from core.racing import metrics
-from core.racing.record import Lane
+from core.racing.steps import Lane
 
 WITH_DRAFT = {f"draft, K {k}": {"num_assistant_tokens": k} for k in (1, 2, 3, 5)}
 WITH_DRAFT_BY_CONFIDENCE = {"draft, confidence 0.4": {"assistant_confidence_threshold": 0.4}}

@@ -11,7 +11,8 @@ from core.backends.selfcheck import SAMPLE
 from core.bench.peers import LEAVE_IT_OUT, Terms
 from core.errors import UserError
 from core.models.store import hub
-from core.models.store.prepare import RUNTIME_MEMORY, original
+from core.models.store.prepare import original
+from core.models.store.resources import RUNTIME_MEMORY
 from core.models.store.source import Source
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report, size_text
