@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from core.errors import UserError
-from core.models.pair import ON_OPENVINO
+from core.models.loading import OPENVINO_VARIANT
 from core.models.setup import Setup
 from core.settings import PAPER, Settings
 
@@ -24,13 +24,13 @@ class Contender:
     about: str
     drafts: bool = False
     cached: bool = True
-    variant: str | None = None  # of the pair: a precision, or ON_OPENVINO
+    variant: str | None = None  # of the pair: a precision, or OPENVINO_VARIANT
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of the race's settings
 
     @property
     def precision(self) -> str | None:
         """Of its weights, if not those that are loaded."""
-        return None if self.variant == ON_OPENVINO else self.variant
+        return None if self.variant == OPENVINO_VARIANT else self.variant
 
     def settings(self, given: Settings) -> Settings:
         return given.but(**self.overrides)
@@ -48,7 +48,7 @@ CONTENDERS = {
             "The paper's method",
             "a small model drafts five tokens per pass",
             drafts=True,
-            variant=ON_OPENVINO,
+            variant=OPENVINO_VARIANT,
             overrides=PAPER | {"shape": "auto"},
         ),
         Contender(
@@ -89,7 +89,7 @@ def why_texts_may_differ(baseline: Contender, challenger: Contender, settings: S
             "Rejection sampling keeps the target's distribution, but its text depends on what was drafted. "
             "The coupled rule gives the same text."
         )
-    if setup.target.kernels == "fused" and (baseline.variant == ON_OPENVINO) != (challenger.variant == ON_OPENVINO):
+    if setup.target.kernels == "fused" and [each.variant for each in both].count(OPENVINO_VARIANT) == 1:
         return (
             "The paper's system runs on OpenVINO, which rounds differently from the fused pass and can flip a near tie."
         )

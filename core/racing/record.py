@@ -8,7 +8,7 @@ from pydantic import ValidationError, computed_field, model_validator
 from core.backends.base import PREFILL_CHUNK
 from core.conversation import Message
 from core.errors import UserError
-from core.models.setup import Count, Fact, Setup
+from core.models.setup import Count, Frozen, Setup
 from core.racing import metrics
 from core.racing.contenders import CHALLENGER
 from core.racing.steps import Guess, Lane, Step, Token  # noqa: F401
@@ -18,7 +18,7 @@ FORMAT = 2  # what is written; earlier ones are read too
 TEMPLATE_TOKENS = 8192  # more than any chat template adds to a prompt
 
 
-class Record(Fact):
+class Record(Frozen):
     format: int = FORMAT
     created: str
     prompt: str  # the last message

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, computed_field, model_validator
 from core.backends.base import MAX_WIDTH
 from core.decoding.answer import FinishReason
 from core.decoding.logprobs import TokenLogprobs
-from core.models.setup import Count, Fact, ModelInfo
+from core.models.setup import Count, Frozen, ModelInfo
 from core.racing.contenders import BASELINE, CONTENDERS, Contender
 from core.settings import drafter_names
 
@@ -39,14 +39,14 @@ Seconds = Annotated[float, Field(ge=0, le=1e7), AfterValidator(_measurable)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
-class Probabilities(Fact):
+class Probabilities(Frozen):
     """A model's distribution at one position: one token's probability, and the top tokens with theirs."""
 
     probability: Probability
     top: list[tuple[str, Probability]]
 
 
-class Token(Fact):
+class Token(Frozen):
     id: Count
     text: str  # what it added to the answer: nothing for a stop token or the start of a split character
     origin: Origin
@@ -54,7 +54,7 @@ class Token(Fact):
     logprobs: TokenLogprobs | None = Field(default=None, exclude_if=lambda value: value is None)  # if asked for
 
 
-class Guess(Fact):
+class Guess(Frozen):
     id: Count
     text: str
     source: Drafted
@@ -65,7 +65,7 @@ class Guess(Fact):
     match: Count = 0  # if lookup suggested it: how many tokens before it had been seen together
 
 
-class Step(Fact):
+class Step(Frozen):
     """One chunk of a prefill, or one round."""
 
     kind: Literal["prefill", "draft_prefill", "round"]
@@ -119,7 +119,7 @@ class Step(Fact):
         return self
 
 
-class Lane(Fact):
+class Lane(Frozen):
     contender: Annotated[str, _one_of(lambda: CONTENDERS)] = BASELINE
     text: str
     finish_reason: FinishReason

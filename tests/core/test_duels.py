@@ -84,10 +84,10 @@ def test_other_weights_load_once_and_only_for_a_prompt_that_fits(loads):
     pair = wordy_pair()
     with pytest.raises(UserError, match="context holds"):
         race(pair, "x" * 5000, baseline="fp16")
-    assert pair.needs_another_target("fp16") and loads == []
+    assert loading.needs_another_target(pair, "fp16") and loads == []
     for _ in range(2):
         race(pair, "x", baseline="fp16", max_new_tokens=2)
-    assert not pair.needs_another_target("fp16") and loads == [("fp16", None)]
+    assert not loading.needs_another_target(pair, "fp16") and loads == [("fp16", None)]
 
 
 def test_a_converted_model_has_no_other_weights_and_nothing_leaks(monkeypatch):
