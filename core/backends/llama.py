@@ -1,5 +1,6 @@
 """A Llama-shaped model, as one backend hands it to another."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,24 @@ from numpy.typing import NDArray
 from core.backends.quantization import Floats
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # by model_type
+
+# An allow-list: a key of config.json that is in none of these may change the arithmetic, so its model is refused.
+ALLOWED_VALUES = {
+    "hidden_act": ("silu",),
+    "partial_rotary_factor": (1,),
+    # These only change RoPE's frequencies; "dynamic" does so past the trained length, where the context ends.
+    "rope_type": ("default", "linear", "llama3", "dynamic"),
+}
+IMPLEMENTED = re.compile(  # a sliding window too, since the context ends there
+    r"model_type|(vocab|hidden|intermediate)_size|num_(hidden_layers|attention_heads|key_value_heads)|head_dim"
+    r"|rms_norm_eps|tie_word_embeddings|(attention|mlp)_bias|no_rope_layer(s|_interval)|layer_types|max_window_layers"
+    r"|(use_)?sliding_window|(original_)?max_position_embeddings|rope_(theta|scaling|parameters)|((low|high)_freq_)?factor"
+)
+NO_EFFECT = re.compile(  # on the logits that transformers gives
+    r"(_|transformers|unsloth|output_).*|.*(_token_id|_dropout)|architectures|(torch_)?dtype|initializer_range|use_cache"
+    r"|pretraining_tp|is_llama_config|rope_interleaved|use_mrope|return_dict|chunk_size_feed_forward|id2label|label2id"
+    r"|is_encoder_decoder|gradient_checkpointing|max_length"
+)
 
 
 class Projection(NamedTuple):
@@ -33,8 +52,14 @@ class Llama(NamedTuple):
 
 def why_not_llama(config: dict[str, Any]) -> str | None:
     """From a model's config.json. It ends a sentence after "because"."""
-    if (family := config.get("model_type")) not in FAMILIES or config.get("hidden_act", "silu") != "silu":
+    if (family := config.get("model_type")) not in FAMILIES:
         return f"the fused pass runs Llama-shaped models, and this one is {family}"
+    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    for key, value in [("rope_type", rope.pop("rope_type", rope.pop("type", None))), *rope.items(), *config.items()]:
+        if not (
+            value in (None, *ALLOWED_VALUES.get(key, ())) or IMPLEMENTED.fullmatch(key) or NO_EFFECT.fullmatch(key)
+        ):
+            return f"the fused pass does not implement {key} = {value!r:.40} in its config.json"
     hidden, inner = config.get("hidden_size", 0), config.get("intermediate_size", 0)
     if (head := config.get("head_dim") or hidden // config.get("num_attention_heads", 1)) not in (64, 128):
         return f"the fused pass needs heads of 64 or 128, and this model's have {head}"

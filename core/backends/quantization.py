@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import hadamard
 
 from core.backends.base import UnsupportedError
 
@@ -32,9 +33,6 @@ def rotation(inputs: int) -> Floats:
     size = math.gcd(inputs, ROTATION_BLOCK)
     if size < 16:
         raise UnsupportedError(f"a layer's width, {inputs}, is no multiple of 16")
-    hadamard: NDArray[np.floating] = np.ones((1, 1))
-    while len(hadamard) < size:
-        hadamard = np.kron(hadamard, [[1, 1], [1, -1]])
     # Scrambled signs keep a constant input from becoming one spike. Stored weights depend on them.
     signs = np.array([1 - 2 * (pow(row + 2, 65, 131) == 1) for row in range(size)])
-    return np.asarray(hadamard * signs[:, None] / math.sqrt(size), np.float32)
+    return np.asarray(hadamard(size) * signs[:, None] / math.sqrt(size), np.float32)

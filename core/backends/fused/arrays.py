@@ -34,10 +34,15 @@ class Weights(NamedTuple):
     head: Linear
     head_gains: Floats  # [layer][queries, keys][head size], for a model that normalizes each head; else empty
     has_rope: NDArray[np.bool_]  # for each layer
+    embeddings: NDArray[np.int8]
+    embedding_scales: Floats
+    frequencies: Floats  # RoPE's, for half a head
     epsilon: float
+    kv_heads: int
+    group: int  # query heads for each KV head
 
 
-class Batch(NamedTuple):
+class ForwardBatch(NamedTuple):
     """The tokens of a pass, one a row. A *span* is some neighbouring rows of one sequence."""
 
     slots: Indices  # in the row's sequence; it sees the slots up to its own, but for its `masked` ones
@@ -67,11 +72,10 @@ class Activations(NamedTuple):
     mixed: Floats
 
     @classmethod
-    def of(cls, weights: Weights, cache: Cache, batch: Batch, embeddings: Floats, threads: int) -> Self:
-        (rows, hidden), (_, _, kv_heads, _, head, block) = embeddings.shape, cache.shape
-        attended = weights.output.factors.shape[1]
+    def of(cls, weights: Weights, cache: Cache, batch: ForwardBatch, tokens: list[int], threads: int) -> Self:
+        rows, hidden, (_, _, kv_heads, _, head, block) = len(tokens), weights.embeddings.shape[1], cache.shape
+        attended, group = weights.output.factors.shape[1], weights.group
         widest = max(hidden, attended, weights.down.factors.shape[1])
-        group = attended // head // kv_heads
         queries = group * int(np.diff(batch.span_starts).max())
 
         def floats(rows: int, columns: int) -> Floats:
@@ -92,7 +96,8 @@ class Activations(NamedTuple):
             scores=aligned((threads, queries, batch.blocks.shape[1] * block + CACHE_LINE // 4)),
             mixed=aligned((threads, queries, head)),
         )
-        activations.hidden[:], activations.update[:] = embeddings, 0
+        np.multiply(weights.embeddings[tokens], weights.embedding_scales[tokens, None], out=activations.hidden)
+        activations.update[:] = 0
         return activations
 
 

@@ -2,29 +2,19 @@
 
 import math
 
-from core.backends.fused.arrays import KEYS, VALUES, Activations, Batch, Cache, Weights
-from core.backends.fused.jit import jit
-from core.backends.fused.team import Team, share
-from core.backends.fused.vectors import (
-    LANES,
-    add_product,
-    exact_total,
-    exp,
-    full,
-    largest,
-    load,
-    maximum,
-    store,
-    store_halves,
-    total,
-)
-from core.backends.quantization import Floats
+import numpy as np
 
-BLOCK = LANES  # slots
+from core.backends.blocks import BLOCK
+from core.backends.fused.arrays import KEYS, VALUES, Activations, Cache, ForwardBatch, Weights
+from core.backends.fused.jit import jit
+from core.backends.fused.layers import inverse_rms
+from core.backends.fused.team import Team, share
+from core.backends.fused.vectors import LANES, add_product, exp, full, largest, load, maximum, store, store_halves
+from core.backends.quantization import Floats
 
 
 @jit
-def rotate_and_cache(team: Team, x: Activations, model: Weights, cache: Cache, batch: Batch, layer: int) -> None:
+def rotate_and_cache(team: Team, x: Activations, model: Weights, cache: Cache, batch: ForwardBatch, layer: int) -> None:
     """Give queries and keys their positions, and put keys and values in the cache."""
     kv_heads, size = cache.shape[2], cache.shape[4]
     group = x.queries.shape[1] // len(x.qkv)
@@ -35,7 +25,9 @@ def rotate_and_cache(team: Team, x: Activations, model: Weights, cache: Cache, b
                     head = kv_head * group + member if member < group else kv_heads * group + kv_head
                     vector = x.qkv[row, head * size : (head + 1) * size]
                     if model.head_gains.size:
-                        _rms_norm(vector, model.head_gains[layer, member // group], model.epsilon)
+                        gains, scale = model.head_gains[layer, member // group], inverse_rms(vector, model.epsilon)
+                        for at in range(0, size, LANES):
+                            store(vector, at, load(vector, at) * scale * load(gains, at))
                     if model.has_rope[layer]:
                         _rope(vector, batch.rope[row])
 
@@ -51,7 +43,7 @@ def rotate_and_cache(team: Team, x: Activations, model: Weights, cache: Cache, b
 
 
 @jit
-def attend(team: Team, x: Activations, cache: Cache, batch: Batch, layer: int) -> None:
+def attend(team: Team, x: Activations, cache: Cache, batch: ForwardBatch, layer: int) -> None:
     """softmax(q kᵀ) v. A task is one KV head for one span, whose queries all share each load of a key or a value."""
     kv_heads, size = cache.shape[2], cache.shape[4]
     group = x.queries.shape[1] // len(x.qkv)
@@ -75,8 +67,7 @@ def attend(team: Team, x: Activations, cache: Cache, batch: Batch, layer: int) -
             for place in range(batch.masked_starts[row], batch.masked_starts[row + 1]):
                 scores[query, batch.masked[place]] = -math.inf
             _exponentiate(scores[query, : blocks * BLOCK])
-            for at in range(0, size, LANES):
-                store(mixed[query], at, full(0))
+            mixed[query] = 0
 
         # A masked slot adds exactly nothing, so a row of a tree rounds as it would in a plain pass.
         for block in range(blocks):
@@ -87,7 +78,7 @@ def attend(team: Team, x: Activations, cache: Cache, batch: Batch, layer: int) -
 
         for query in range(len(queries)):
             row, member = divmod(query, group)
-            scale = 1 / exact_total(scores[query], blocks * BLOCK)
+            scale = 1 / _exact_total(scores[query, : blocks * BLOCK])
             for at in range(0, size, LANES):
                 store(x.attended[first + row], (kv_head * group + member) * size + at, load(mixed[query], at) * scale)
 
@@ -103,13 +94,12 @@ def _exponentiate(scores: Floats) -> None:
 
 
 @jit
-def _rms_norm(vector: Floats, gains: Floats, epsilon: float) -> None:
-    squares = full(0)
-    for at in range(0, len(vector), LANES):
-        squares += load(vector, at) * load(vector, at)
-    scale = 1 / math.sqrt(total(squares) / len(vector) + epsilon)
-    for at in range(0, len(vector), LANES):
-        store(vector, at, load(vector, at) * scale * load(gains, at))
+def _exact_total(shares: Floats) -> float:
+    """Of numbers from 0 to 1. In fixed point, their order makes no difference."""
+    fixed = 0
+    for slot in range(len(shares)):
+        fixed += int(np.int32(shares[slot] * np.float32(2**30)))
+    return fixed / 2**30
 
 
 @jit

@@ -13,18 +13,21 @@ another. Widening those only once a chunk saves a quarter of the instructions. T
 Cauchy-Schwarz they end in range if each such *half* of a chunk keeps to the limits below, as quantizing sees to.
 """
 
-from collections.abc import Callable
+import math
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numpy.typing import NDArray
 
 from core.backends import cpu
-from core.backends.fused import jit
-from core.backends.fused.jit import CACHE_LINE, I8, I16, I32, I64, Builder, broadcast, call, emitted, pointer, shuffle
-from core.backends.fused.vectors import FLOATS, INTEGERS, LANES, Vector, swapped
+from core.backends.fused import jit, vectors
+from core.backends.fused.jit import CACHE_LINE, I8, I16, I32, I64, Builder, broadcast, call, emitted, pointer
+from core.backends.fused.vectors import INTEGERS, LANES, Vector, full, largest, load, maximum
+from core.backends.quantization import Floats
 
 TILE = CHUNK = LANES
 STEP = 4
@@ -35,14 +38,12 @@ WEIGHT_NORM, INPUT_NORM = 215, 152  # Euclidean, of a half: their product is und
 INPUT_PAIR = 128  # |x0| + |x1| of neighbours: 255 times this is under 2**15 too
 PREFETCH_LEAD = 4096  # bytes; on Skylake, 2 KB was 5% slower, and 1 KB 15%
 
-Emit = Callable[[Builder, list[ir.Value], list[ir.Value], ir.Value], ir.Value]
-
 
 class Dot(NamedTuple):
     """`emit` takes a register of weights and one of inputs for each step, and the row's record. It gives the sums."""
 
     features: frozenset[str]
-    emit: Emit
+    emit: vectors.Operation
     outputs: int  # in a register
     registers: int = 1  # for each step, where there are enough
     is_unsigned: bool = False
@@ -60,18 +61,11 @@ def _pairs(multiply: str, widen: str, builder: Builder, weights: Any, inputs: An
     return call(builder, widen, ir.VectorType(I32, count), halves, shorts([1] * shorts.count))
 
 
-def _vnni(builder: Builder, weights: Any, inputs: Any, record: ir.Value) -> ir.Value:
-    size = weights[0].type.count
-    sums = _start(builder, record, 1, size // STEP)
+def _fours(instruction: str, builder: Builder, weights: Any, inputs: Any, record: ir.Value) -> ir.Value:
+    count = weights[0].type.count // STEP
+    sums = _start(builder, record, 1, count) if "x86" in instruction else ir.VectorType(I32, count)(None)
     for step in zip(weights, inputs, strict=True):
-        sums = call(builder, f"llvm.x86.avx512.vpdpbusd.{8 * size}", sums.type, sums, *step)
-    return sums
-
-
-def _arm(builder: Builder, weights: Any, inputs: Any, _: ir.Value) -> ir.Value:
-    sums = ir.VectorType(I32, 4)(None)
-    for step in zip(weights, inputs, strict=True):
-        sums = call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *step)
+        sums = call(builder, instruction, sums.type, sums, *step)
     return sums
 
 
@@ -80,21 +74,23 @@ def _portable(builder: Builder, weights: Any, inputs: Any, _: ir.Value) -> ir.Va
     shorts = ir.VectorType(I16, size)
     products = [builder.mul(*(builder.sext(x, shorts) for x in step)) for step in zip(weights, inputs, strict=True)]
     sums = builder.sext(reduce(builder.add, products), ir.VectorType(I32, size))
-    return reduce(builder.add, (shuffle(builder, sums, list(range(first, size, STEP))) for first in range(STEP)))
+    firsts = ir.VectorType(I32, size // STEP)(list(range(0, size, STEP)))
+    return builder.shuffle_vector(vectors.across(builder, Builder.add, sums, (1, 2)), sums, firsts)
 
 
+_VNNI = "llvm.x86.avx512.vpdpbusd."
 _avx512 = partial(_pairs, "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
 _avx2 = partial(_pairs, "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
 
 DOTS = {  # fastest first
-    "AVX-512 VNNI": Dot(frozenset({"avx512bw", "avx512vnni"}), _vnni, 16, 2, is_unsigned=True),
+    "AVX-512 VNNI": Dot(frozenset({"avx512bw", "avx512vnni"}), partial(_fours, _VNNI + "512"), 16, 2, is_unsigned=True),
     "AVX-512": Dot(frozenset({"avx512bw"}), _avx512, 16, 2, is_unsigned=True),
-    "AVX-VNNI": Dot(frozenset({"avxvnni"}), _vnni, 8, is_unsigned=True),
+    "AVX-VNNI": Dot(frozenset({"avxvnni"}), partial(_fours, _VNNI + "256"), 8, is_unsigned=True),
     "AVX2": Dot(frozenset({"avx2"}), _avx2, 8, is_unsigned=True),
-    "Arm dot product": Dot(frozenset({"dotprod"}), _arm, 4, 2),
+    "Arm dot product": Dot(frozenset({"dotprod"}), partial(_fours, "llvm.aarch64.neon.sdot.v4i32.v16i8"), 4, 2),
     "portable": Dot(frozenset(), _portable, 4),
 }
-BEST = next(name for name, dot in DOTS.items() if dot.features <= cpu.features())
+BEST = next(name for name, dot in DOTS.items() if dot.features <= cpu.compiled_features())
 
 
 def emit_multiply(dot: Dot, builder: Builder, sums: Any, tile: Any, records: Any) -> None:
@@ -123,30 +119,30 @@ def emit_multiply(dot: Dot, builder: Builder, sums: Any, tile: Any, records: Any
 multiply = emitted(types.void)(partial(emit_multiply, DOTS[BEST]))
 
 
-def _by_half(builder: Builder, add: Callable[..., ir.Value], x: ir.Value) -> ir.Value:
-    """Each element becomes the sum of its half."""
-    for distance in (16, 8, 4, 1):
-        x = add(x, swapped(builder, x, distance))
-    return x
+@jit.jit
+def encode(x: Floats, records: NDArray[np.int8]) -> float:
+    """Round one row to integers within the limits, a record for each chunk. Returns what one of them stands for."""
+    pairs, squares = full(0), full(0)
+    for at in range(0, len(x), CHUNK):
+        chunk = load(x, at)
+        pairs, squares = maximum(pairs, _pair_sums(vectors.absolute(chunk))), maximum(squares, _half_squares(chunk))
+    # Rounding can add 1 to a pair, and 2 to the norm of a half.
+    step = max(largest(pairs) / (INPUT_PAIR - 1.5), math.sqrt(largest(squares)) / (INPUT_NORM - 2), 1e-20)
+    for at in range(0, len(x), CHUNK):
+        store_chunk(records[at // CHUNK], load(x, at) * (1 / step))
+    return float(step)
 
 
-@emitted(Vector)
-def half_sums(builder: Builder, x: ir.Value) -> ir.Value:
-    return _by_half(builder, builder.fadd, x)
-
-
-@emitted(Vector)
-def pair_sums(builder: Builder, x: ir.Value) -> ir.Value:
-    return builder.fadd(x, swapped(builder, x, 1))
+_HALF = (16, 8, 4, 1)  # the distances between the lanes of a half
+_half_squares = emitted(Vector)(lambda builder, x: vectors.across(builder, Builder.fadd, builder.fmul(x, x), _HALF))
+_pair_sums = emitted(Vector)(lambda builder, x: vectors.across(builder, Builder.fadd, x, (1,)))
 
 
 @emitted(types.void)
 def store_chunk(builder: Builder, record: Any, x: ir.Value) -> None:
-    """Write a row's record, given its whole numbers as floats."""
-    assert x.type == FLOATS
-    integers, bytes_ = builder.fptosi(x, INTEGERS), ir.VectorType(I8, CHUNK)
+    integers, bytes_ = builder.fptosi(vectors.rounded(builder, x), INTEGERS), ir.VectorType(I8, CHUNK)
     builder.store(builder.trunc(integers, bytes_), pointer(builder, record.data, bytes_), align=1)
-    halves = _by_half(builder, builder.add, integers)
+    halves = vectors.across(builder, Builder.add, integers, _HALF)
     starts = [builder.mul(builder.extract_element(halves, I32(lane)), I32(-128)) for lane in (0, 2)]
     for half, start in enumerate(starts):
         builder.store(builder.trunc(start, I16), pointer(builder, record.data, I16, CHUNK + 2 * half))

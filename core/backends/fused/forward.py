@@ -1,12 +1,12 @@
 """The pass, as in the model's diagram. Every thread runs it, and each line is a step that they share."""
 
-from core.backends.fused.arrays import Activations, Batch, Cache, Weights
+from core.backends.fused.arrays import Activations, Cache, ForwardBatch, Weights
 from core.backends.fused.attention import attend, rotate_and_cache
 from core.backends.fused.layers import add_and_norm, matmul, quantize, swiglu
 from core.backends.fused.team import Team
 
 
-def forward(team: Team, model: Weights, cache: Cache, batch: Batch, x: Activations) -> None:
+def forward(team: Team, model: Weights, cache: Cache, batch: ForwardBatch, x: Activations) -> None:
     """From the embeddings in `x.hidden` to `x.logits`. The step before a matmul leaves it its input, in integers."""
     for layer in range(len(model.qkv.tiles)):
         # Attention

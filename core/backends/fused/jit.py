@@ -1,15 +1,19 @@
-"""How this package's functions are compiled, and for which CPU."""
+"""How this package's functions are compiled, and cached."""
 
-import hashlib
+import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,27 +23,40 @@ CACHE_LINE = 64
 
 # Without Numba's runtime nothing is allocated, and threads don't contend for arrays' reference counts.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-
-def jit(function: Function) -> Function:
-    """For a function that only compiled code calls."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **OPTIONS))
+# For a function that only compiled code calls.
+jit: Callable[[Function], Function] = numba.njit(no_cpython_wrapper=True, **OPTIONS)
 
 
 @cache
 def entry_point(function: Function, cache_folder: Path) -> Function:
     """For a function that Python calls. It releases the GIL, and its machine code is kept on disk."""
     compiled = numba.njit(function, nogil=True, **OPTIONS)
-    # Numba looks only at the function's own file to see if its cache is stale.
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    theirs, numba.config.CACHE_DIR = (
-        numba.config.CACHE_DIR,
-        str(cache_folder / hashlib.sha256(sources).hexdigest()[:12]),
-    )
-    with suppress(RuntimeError):  # nowhere to write only means compiling at each start
-        compiled.enable_caching()
-    numba.config.CACHE_DIR = theirs
+    compiled._cache = CodeCache(cache_folder / function.__name__)
     return cast(Function, compiled)
+
+
+class CodeCache(NullCache):
+    """Numba's own cache watches one source file, fails on a full disk, and runs damaged code."""
+
+    def __init__(self, stem: Path) -> None:
+        self._stem = stem
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+        key = (sources, signature, context.codegen().magic_tuple(), numba.__version__, sys.version)
+        self._file = Path(f"{self._stem}-{sha256(repr(key).encode()).hexdigest()[:16]}.nbc")
+        with suppress(OSError):
+            stored = self._file.read_bytes()
+            if stored[:32] == sha256(stored[32:]).digest():
+                return CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+
+    def save_overload(self, _: Any, compiled: Any) -> None:
+        """Numba calls this after a miss, under its compiler's lock."""
+        code = serialize.dumps(compiled._reduce())
+        with suppress(OSError):  # nowhere to write only means compiling at each start
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_bytes(sha256(code).digest() + code)
 
 
 def emitted(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -92,8 +109,9 @@ def broadcast(builder: Builder, value: ir.Value, count: int) -> ir.Value:
     return builder.shuffle_vector(first, first, ir.VectorType(I32, count)(None))
 
 
-def shuffle(builder: Builder, vector: ir.Value, places: list[int]) -> ir.Value:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(places))(places))
+def swapped(builder: Builder, x: ir.Value, distance: int) -> ir.Value:
+    """Each lane trades places with the one at this distance."""
+    return builder.shuffle_vector(x, x, ir.VectorType(I32, x.type.count)([n ^ distance for n in range(x.type.count)]))
 
 
 def prefetch(builder: Builder, start: ir.Value, *offsets: ir.Value | int) -> None:

@@ -2,26 +2,12 @@
 
 import math
 
-import numpy as np
-
 from core.backends.fused import dot
 from core.backends.fused.arrays import Activations, Indices, Linear
-from core.backends.fused.dot import CHUNK, TILE
+from core.backends.fused.dot import TILE
 from core.backends.fused.jit import jit
 from core.backends.fused.team import Team, share
-from core.backends.fused.vectors import (
-    LANES,
-    absolute,
-    exp,
-    full,
-    hadamard,
-    largest,
-    load,
-    maximum,
-    rounded,
-    store,
-    total,
-)
+from core.backends.fused.vectors import LANES, exp, full, hadamard, load, store, total
 from core.backends.quantization import ROTATION_BLOCK, Floats
 
 TASK_ROWS = 4  # fewer would have threads write to the same cache lines
@@ -35,8 +21,7 @@ def matmul(team: Team, x: Activations, linear: Linear, layer: int, out: Floats) 
     tasks = min(len(tiles), rounds * team.size) if rows else 0
     for task in share(team, tasks):
         for tile in range(task * len(tiles) // tasks, (task + 1) * len(tiles) // tasks):
-            for row in range(rows):
-                store(sums[row], 0, full(0))
+            sums[:] = 0
             dot.multiply(sums, tiles[tile], x.records)
             scales, biases = load(linear.scales[layer], tile * TILE), load(linear.biases[layer], tile * TILE)
             for row in range(rows):
@@ -48,13 +33,19 @@ def add_and_norm(team: Team, x: Activations, rows: Indices, factors: Floats, eps
     """Add the last update to the residual stream, then RMSNorm, whose gain is among the factors."""
     for task in share(team, -(-len(rows) // TASK_ROWS)):
         for place in range(task * TASK_ROWS, min(len(rows), (task + 1) * TASK_ROWS)):
-            hidden, update, squares = x.hidden[rows[place]], x.update[rows[place]], full(0)
-            for at in range(0, len(factors), LANES):
-                added = load(hidden, at) + load(update, at)
-                store(hidden, at, added)
-                squares += added * added
+            hidden, update = x.hidden[rows[place]], x.update[rows[place]]
+            for at in range(0, len(hidden), LANES):
+                store(hidden, at, load(hidden, at) + load(update, at))
             quantize_row(team, x, hidden, factors, place)
-            x.steps[place] /= math.sqrt(total(squares) / len(factors) + epsilon)
+            x.steps[place] *= inverse_rms(hidden, epsilon)
+
+
+@jit
+def inverse_rms(vector: Floats, epsilon: float) -> float:
+    squares = full(0)
+    for at in range(0, len(vector), LANES):
+        squares += load(vector, at) * load(vector, at)
+    return 1 / math.sqrt(float(total(squares)) / len(vector) + epsilon)
 
 
 @jit
@@ -89,13 +80,4 @@ def quantize_row(team: Team, x: Activations, source: Floats, factors: Floats, ro
                 store(rotated, at, a + b)
                 store(rotated, at + distance, a - b)
         distance *= 2
-
-    pairs, squares = full(0), full(0)
-    for at in range(0, size, CHUNK):
-        chunk = load(rotated, at)
-        pairs, squares = maximum(pairs, dot.pair_sums(absolute(chunk))), maximum(squares, dot.half_sums(chunk * chunk))
-    # Rounding can add 1 to a pair, and 2 to the norm of a half.
-    step = max(largest(pairs) / (dot.INPUT_PAIR - 1.5), math.sqrt(largest(squares)) / (dot.INPUT_NORM - 2), 1e-20)
-    for at in range(0, size, CHUNK):
-        dot.store_chunk(x.records[at // CHUNK, row], rounded(load(rotated, at) * (1 / step)))
-    x.steps[row] = np.float32(step)
+    x.steps[row] = dot.encode(rotated[:size], x.records[:, row])

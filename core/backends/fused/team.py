@@ -5,10 +5,12 @@ rest only by the one task that it has begun, and one that comes late finds nothi
 """
 
 import ctypes
+import os
 import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -72,11 +74,16 @@ def _worker(number: int) -> "queue.SimpleQueue[tuple[Callable[..., None], tuple[
     def work() -> None:
         while True:
             function, arguments = jobs.get()
-            function(*arguments)
+            with suppress(Exception):  # it arose before any task was claimed, so the caller's thread does them all
+                function(*arguments)
             del arguments  # they would keep a model that is no longer used in memory
 
     threading.Thread(target=work, name=f"fused-{number}", daemon=True).start()
     return jobs
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_worker.cache_clear)  # a child has none of its parent's threads
 
 
 @emitted(types.int64)

@@ -6,6 +6,7 @@ Every element takes the same instructions, so a result never depends on where in
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -15,18 +16,19 @@ from numba.extending import models, overload, register_model
 
 from core.backends import cpu
 from core.backends.fused import jit
-from core.backends.fused.jit import F16, F32, I32, I64, Builder, broadcast, call, emitted, pointer, shuffle
+from core.backends.fused.jit import F16, F32, I32, I64, Builder, broadcast, call, emitted, pointer, swapped
 
-LANES = 32
+Operation = Callable[..., ir.Value]
+
+LANES, ALL = 32, (16, 8, 4, 2, 1)  # and all the distances between two lanes
 FLOATS, HALVES, INTEGERS = (ir.VectorType(kind, LANES) for kind in (F32, F16, I32))
 LARGEST_HALF = 65504.0
 # Rows whose sums fit in the registers, beside what they are multiplied by.
-REGISTER_ROWS = 8 if "avx512f" in cpu.features() else 2
+REGISTER_ROWS = 8 if "avx512f" in cpu.compiled_features() else 2
 
 
 class VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Vector")
+    """Numba's type for FLOATS."""
 
 
 @register_model(VectorType)
@@ -35,7 +37,7 @@ class VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
-Vector = VectorType()
+Vector = VectorType("Vector")
 
 
 def _as_vector(builder: Builder, value: ir.Value) -> ir.Value:
@@ -46,36 +48,28 @@ def _as_vector(builder: Builder, value: ir.Value) -> ir.Value:
     return broadcast(builder, number, LANES)
 
 
-def _full(number: float) -> ir.Value:
-    return FLOATS([number] * LANES)
-
-
 def _larger(builder: Builder, a: ir.Value, b: ir.Value, comparison: str = ">") -> ir.Value:
     """`b` where `a` is not a number."""
     return builder.select(builder.fcmp_ordered(comparison, a, b), a, b)
 
 
 def _clamped(builder: Builder, x: ir.Value, limit: float) -> ir.Value:
-    return _larger(builder, _larger(builder, x, _full(-limit)), _full(limit), "<")
+    return _larger(builder, _larger(builder, x, FLOATS(-limit)), FLOATS(limit), "<")
 
 
 def _multiply_add(builder: Builder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-def _rounded(builder: Builder, x: ir.Value) -> ir.Value:
+def rounded(builder: Builder, x: ir.Value) -> ir.Value:
     return call(builder, f"llvm.rint.v{LANES}f32", FLOATS, x)
 
 
-def swapped(builder: Builder, x: ir.Value, distance: int) -> ir.Value:
-    return shuffle(builder, x, [lane ^ distance for lane in range(LANES)])
-
-
-def _elementwise(operation: Callable[..., ir.Value]) -> Any:
+def _elementwise(operation: Operation) -> Any:
     return emitted(Vector)(lambda builder, *values: operation(builder, *(_as_vector(builder, x) for x in values)))
 
 
-def _define(operators: list[Any], operation: Callable[..., ir.Value]) -> None:
+def _define(operators: list[Any], operation: Operation) -> None:
     function = _elementwise(operation)
     for each in operators:
         overload(each, jit_options=jit.OPTIONS)(
@@ -83,13 +77,9 @@ def _define(operators: list[Any], operation: Callable[..., ir.Value]) -> None:
         )
 
 
-def _reduction(operation: Callable[..., ir.Value]) -> Any:
-    def emit(builder: Builder, x: ir.Value) -> ir.Value:
-        for distance in (16, 8, 4, 2, 1):
-            x = operation(builder, x, swapped(builder, x, distance))
-        return builder.extract_element(x, I32(0))
-
-    return emitted(types.float32)(emit)
+def across(builder: Builder, operation: Operation, x: ir.Value, distances: tuple[int, ...] = ALL) -> ir.Value:
+    """Combine the lanes that lie these distances apart. Each of them gets the result."""
+    return reduce(lambda x, distance: operation(builder, x, swapped(builder, x, distance)), distances, x)
 
 
 _define([operator.add, operator.iadd], Builder.fadd)
@@ -99,8 +89,8 @@ _define([operator.truediv], Builder.fdiv)
 full = _elementwise(lambda _, x: x)
 maximum = _elementwise(_larger)
 absolute = _elementwise(lambda builder, x: call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x))
-rounded = _elementwise(_rounded)
-total, largest = _reduction(Builder.fadd), _reduction(_larger)
+total = emitted(types.float32)(lambda builder, x: builder.extract_element(across(builder, Builder.fadd, x), I32(0)))
+largest = emitted(types.float32)(lambda builder, x: builder.extract_element(across(builder, _larger, x), I32(0)))
 
 
 @emitted(Vector)
@@ -128,33 +118,20 @@ def store_halves(builder: Builder, array: Any, x: ir.Value) -> None:
 @emitted(Vector)
 def exp(builder: Builder, x: ir.Value) -> ir.Value:
     """Within 4 parts in a million. It is exactly 0 under e**-60, so that no product is a slow subnormal number."""
-    power = builder.fmul(_clamped(builder, x, 60.0), _full(math.log2(math.e)))
-    whole = _rounded(builder, power)
-    rest, series = builder.fsub(power, whole), _full(0.0)
+    power = builder.fmul(_clamped(builder, x, 60.0), FLOATS(math.log2(math.e)))
+    whole = rounded(builder, power)
+    rest, series = builder.fsub(power, whole), FLOATS(0.0)
     for order in reversed(range(6)):  # Taylor's series for 2**rest
-        series = _multiply_add(builder, series, rest, _full(math.log(2) ** order / math.factorial(order)))
-    exponent = builder.shl(builder.fptosi(whole, INTEGERS), INTEGERS([23] * LANES))
+        series = _multiply_add(builder, series, rest, FLOATS(math.log(2) ** order / math.factorial(order)))
+    exponent = builder.shl(builder.fptosi(whole, INTEGERS), INTEGERS(23))
     result = builder.bitcast(builder.add(builder.bitcast(series, INTEGERS), exponent), FLOATS)
-    return builder.select(builder.fcmp_ordered(">", x, _full(-60.0)), result, _full(0.0))
-
-
-@emitted(types.float32)
-def exact_total(builder: Builder, shares: Any, end: ir.Value) -> ir.Value:
-    """The sum of numbers from 0 to 1, up to a multiple of LANES. In fixed point, their order makes no difference."""
-    wide, unit = ir.VectorType(I64, LANES), 2.0**30
-    sums = cgutils.alloca_once_value(builder, wide(None))
-    with cgutils.for_range_slice(builder, I64(0), end, I64(LANES)) as (start, _):
-        x = builder.load(pointer(builder, builder.gep(shares.data, [start]), FLOATS), align=4)
-        fixed = builder.zext(builder.fptosi(builder.fmul(x, _full(unit)), INTEGERS), wide)
-        builder.store(builder.add(builder.load(sums), fixed), sums)
-    summed = call(builder, f"llvm.vector.reduce.add.v{LANES}i64", I64, builder.load(sums))
-    return builder.fmul(builder.sitofp(summed, F32), F32(1 / unit))
+    return builder.select(builder.fcmp_ordered(">", x, FLOATS(-60.0)), result, FLOATS(0.0))
 
 
 @emitted(Vector)
 def hadamard(builder: Builder, x: ir.Value) -> ir.Value:
     """The fast Walsh-Hadamard transform, not normalized."""
-    for distance in (1, 2, 4, 8, 16):
+    for distance in reversed(ALL):
         signs = FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
         x = _multiply_add(builder, x, signs, swapped(builder, x, distance))
     return x

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +11,11 @@ from core.backends.base import UnsupportedError
 from core.backends.fused.arrays import Linear, Weights
 from core.backends.fused.dot import CHUNK, STEP, STEPS, TILE, WEIGHT_NORM
 from core.backends.llama import Llama, Projection
-from core.backends.quantization import Floats, rotation, smooth_and_rotate
+from core.backends.quantization import rotation, smooth_and_rotate
 
 LINEARS = ("qkv", "output", "gate_up", "down", "head")
+ARRAYS = ("embeddings", "embedding_scales", "frequencies", "has_rope", "head_gains")
 SETTINGS_FILE = "fused.json"
-
-
-class Stored(NamedTuple):
-    weights: Weights
-    embeddings: NDArray[np.int8]
-    embedding_scales: Floats
-    frequencies: Floats
-    kv_heads: int
-    group: int  # query heads for each KV head
 
 
 def quantize(projection: Projection) -> Linear:
@@ -52,50 +44,38 @@ def save(model: Llama, folder: Path) -> None:
         layers = [quantize(model.projection(name, layer)) for layer in range(1 if name == "head" else model.layers)]
         for field, arrays in zip(Linear._fields, zip(*layers, strict=True), strict=True):
             np.save(folder / f"{name}-{field}.npy", np.stack(arrays))
-    for name in ("embeddings", "embedding_scales", "frequencies", "has_rope", "head_gains"):
+    for name in ARRAYS:
         np.save(folder / f"{name}.npy", getattr(model, name))
-    settings = {"epsilon": model.epsilon, "kv_heads": model.kv_heads, "group": model.heads // model.kv_heads}
+    settings = {"epsilon": float(model.epsilon), "kv_heads": model.kv_heads, "group": model.heads // model.kv_heads}
     (folder / SETTINGS_FILE).write_text(json.dumps(settings))
 
 
-def load(folder: Path) -> Stored:
+def load(folder: Path) -> Weights:
     def mapped(name: str) -> NDArray[Any]:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 
-    settings = json.loads((folder / SETTINGS_FILE).read_bytes())
-    linears = {name: Linear(*(mapped(f"{name}-{field}") for field in Linear._fields)) for name in LINEARS}
-    weights = Weights(
-        **linears, head_gains=mapped("head_gains"), has_rope=mapped("has_rope"), epsilon=float(settings["epsilon"])
-    )
-    embeddings, scales, frequencies = map(mapped, ("embeddings", "embedding_scales", "frequencies"))
-    stored = Stored(weights, embeddings, scales, frequencies, settings["kv_heads"], settings["group"])
-    _check_shapes(stored)
-    return stored
+    fields = json.loads((folder / SETTINGS_FILE).read_bytes()) | {name: mapped(name) for name in ARRAYS}
+    fields |= {name: Linear(*(mapped(f"{name}-{field}") for field in Linear._fields)) for name in LINEARS}
+    weights = Weights(**fields)
+    _check_shapes(weights)
+    return weights
 
 
-def _check_shapes(stored: Stored) -> None:
+def _check_shapes(weights: Weights) -> None:
     """The pass would read out of bounds if they disagreed."""
-    weights, (vocabulary, hidden), head = stored.weights, stored.embeddings.shape, 2 * len(stored.frequencies)
-    layers, inner, attended = (
-        len(weights.has_rope),
-        weights.down.factors.shape[1],
-        stored.kv_heads * stored.group * head,
-    )
+    (vocabulary, hidden), head = weights.embeddings.shape, 2 * len(weights.frequencies)
+    layers, inner = len(weights.has_rope), weights.down.factors.shape[1]
+    attended = weights.kv_heads * weights.group * head
     sizes = {
-        "qkv": (layers, attended + 2 * stored.kv_heads * head, hidden),
+        "qkv": (layers, attended + 2 * weights.kv_heads * head, hidden),
         "output": (layers, hidden, attended),
         "gate_up": (layers, 2 * inner, hidden),
         "down": (layers, hidden, inner),
         "head": (1, vocabulary + -vocabulary % TILE, hidden),
     }
     for name, (count, outputs, inputs) in sizes.items():
-        tiles = (count, outputs / TILE, inputs / CHUNK, STEPS, TILE, STEP)
-        if [each.shape for each in getattr(weights, name)] != [
-            tiles,
-            (count, outputs),
-            (count, outputs),
-            (count, inputs),
-        ]:
+        tiles, per_output = (count, outputs / TILE, inputs / CHUNK, STEPS, TILE, STEP), (count, outputs)
+        if [each.shape for each in getattr(weights, name)] != [tiles, per_output, per_output, (count, inputs)]:
             raise UnsupportedError(f"its {name} weights are not of the shape that its config.json gives")
     if head % (2 * CHUNK) or weights.head_gains.shape not in ((0, 2, head), (layers, 2, head)):
         raise UnsupportedError("its heads are not of the shape that its config.json gives")

@@ -1,7 +1,12 @@
 """Each CPU's dot product against NumPy, exactly. This file needs only NumPy, Numba and pytest."""
 
+import errno
+import os
 import platform
+import subprocess
+import sys
 from functools import partial, reduce
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -62,7 +67,7 @@ def assert_exact(name):
 
 @pytest.mark.parametrize("name", DOTS)
 def test_a_dot_product_is_exact_up_to_the_limits(name):
-    if not DOTS[name].features <= cpu.features():
+    if not DOTS[name].features <= cpu.compiled_features():
         pytest.skip(f"This CPU has no {name}.")
     assert_exact(name)
 
@@ -74,7 +79,7 @@ def test_vnni_is_exact_with_its_instruction_spelled_out(name, monkeypatch):
     def vpdpbusd(builder, _, kind, sums, unsigned, signed):
         wide = ir.VectorType(jit.I32, unsigned.type.count)
         products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
-        fours = (jit.shuffle(builder, products, list(range(first, wide.count, 4))) for first in range(4))
+        fours = (builder.shuffle_vector(products, products, kind([*range(first, wide.count, 4)])) for first in range(4))
         return reduce(builder.add, fours, sums)
 
     monkeypatch.setattr(dot, "call", vpdpbusd)
@@ -103,3 +108,57 @@ def test_exp_is_close_and_is_zero_for_a_masked_score():
     numba.njit(lambda x, out: vectors.store(out, 0, vectors.exp(vectors.load(x, 0))))(x, out)
     np.testing.assert_allclose(out[:30], np.exp(x[:30].astype(float)), rtol=1e-5)
     assert out[30:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("triple", "processor", "listed", "has_dot"),
+    [
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "+crc,+fp-armv8,+lse,+neon", True),  # as LLVM lists a Graviton 2
+        ("aarch64-unknown-linux-gnu", "cortex-a72", "+crc,+fp-armv8,+neon", False),
+        ("aarch64-unknown-linux-gnu", "generic", "", False),
+        ("arm64-apple-darwin", "apple-m1", "", True),
+    ],
+)
+def test_arms_dot_product_is_used_wherever_llvm_can_compile_it(triple, processor, listed, has_dot):
+    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+    assert cpu.compiled_features((triple, processor, listed)) == ({"neon", "dotprod"} if has_dot else {"neon"})
+
+
+@pytest.mark.skipif("avx2" not in cpu.features(), reason="needs a CPU with AVX2")
+@pytest.mark.parametrize("setting", ["CPU_NAME=generic", "ENABLE_AVX=0", "CPU_FEATURES=+avx2", "DISABLE_JIT=1"])
+def test_the_fused_pass_is_refused_where_numba_would_not_compile_it(setting):
+    name, value = setting.split("=")
+    code = "from core.backends import cpu; print('avx2' in cpu.features(), cpu.why_not_fused())"
+    said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {f"NUMBA_{name}": value}, text=True)
+    assert said.startswith("True the fused pass needs") and cpu.why_not_fused() is None
+
+
+def doubled(x):
+    return 2 * x
+
+
+def compile_doubled(folder):
+    """Whether it came from the cache."""
+    function = jit.entry_point.__wrapped__(doubled, folder)
+    assert function(21) == 42
+    return bool(function.stats.cache_hits)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda code: code[: len(code) // 2], lambda _: b"", lambda code: code[:600] + bytes(200) + code[800:]],
+    ids=["truncated", "empty", "zeroed"],
+)
+def test_damaged_machine_code_is_compiled_again(tmp_path, damage):
+    assert [compile_doubled(tmp_path), compile_doubled(tmp_path)] == [False, True]
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [compile_doubled(tmp_path), compile_doubled(tmp_path)] == [False, True]
+
+
+def test_a_full_disk_only_means_that_machine_code_is_not_kept(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert [compile_doubled(tmp_path), compile_doubled(tmp_path)] == [False, False]

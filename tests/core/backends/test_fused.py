@@ -1,5 +1,7 @@
 """The fused pass on small random Llamas, against the same model in plain NumPy. No converter is needed."""
 
+import multiprocessing
+import os
 import shutil
 import threading
 import time
@@ -233,6 +235,39 @@ def test_a_pass_goes_on_without_a_thread_that_is_held_up(load):
     finally:
         released.set()  # it now runs those passes late, beside the next ones
     np.testing.assert_array_equal(afresh(fused, TEXT[:40], width=8), expected)
+
+
+def threads_that_wrote(fused, monkeypatch):
+    """Over passes, until all have had a share or ten seconds are up. Each has its own row of `rotated`, for one."""
+    wrote, expected, deadline = set(), afresh(fused, TEXT), time.monotonic() + 10
+
+    def noting(*arguments):
+        arguments[-1].rotated[:] = np.nan
+        team.run_together(*arguments)
+        wrote.update(np.flatnonzero(~np.isnan(arguments[-1].rotated[:, 0])).tolist())
+
+    monkeypatch.setattr(model, "run_together", noting)
+    while len(wrote) < fused.threads and time.monotonic() < deadline:
+        np.testing.assert_array_equal(afresh(fused, TEXT), expected)
+    return wrote
+
+
+def test_a_second_thread_shares_the_work_even_after_a_job_failed_on_it(load, monkeypatch):
+    team._worker(0).put((int, ("not a number",)))
+    assert threads_that_wrote(load(2), monkeypatch) == {0, 1}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_starts_threads_of_its_own(load, monkeypatch):
+    fused = load(2)
+    afresh(fused, TEXT)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(len(threads_that_wrote(fused, monkeypatch))), daemon=True
+    )
+    child.start()
+    child.join(30)
+    assert child.exitcode == 2
 
 
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs a clock for each thread")
