@@ -115,6 +115,7 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
             most = statistics.median(ratios[WIDTHS[-1]]) * width / WIDTHS[-1]
             ratios[width].append(min(most, _steady(sequence, short, width) / _steady(sequence, short, 1)))
     typical = {name: statistics.median(values) for name, values in ratios.items()}
+    typical["padded"] = min(ratios["padded"])  # it is shown to people, so only what every repeat found counts
     measured = np.maximum(1.0, [1.0, *(typical.pop(width) for width in widths[1:])])
     # A wider pass is never cheaper. Mending that from both ends keeps one unlucky timing from raising all after it.
     rising = (np.maximum.accumulate(measured) + np.minimum.accumulate(measured[::-1])[::-1]) / 2

@@ -1,14 +1,9 @@
 """Conversion and quantization. `jobs.run_job` calls this in a child process."""
 
-import json
-import shutil
 from pathlib import Path
 
 from core.models.store.checks import missing_weights
-from core.models.store.source import GENERATION_FILES, generation_file, read_json
-
-TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.jinja")
-OWN_CODE_FILES = ("*.py", "*.model", "*.tiktoken")  # a model's own code, and what its tokenizer may read
+from core.models.store.source import copy_small_files, read_json
 
 
 def export(model: str, out: str, precision: str, trust_remote_code: bool) -> None:
@@ -34,19 +29,7 @@ def export(model: str, out: str, precision: str, trust_remote_code: bool) -> Non
     if precision == "fp16":
         converted.half()
     converted.save_pretrained(out)
-    for pattern in (*TOKENIZER_FILES, *OWN_CODE_FILES):
-        for file in filter(Path.is_file, Path(model).glob(pattern)):
-            shutil.copyfile(file, Path(out) / file.name)
-    _keep_generation_config(Path(model), Path(out))
-
-
-def _keep_generation_config(model: Path, out: Path) -> None:
-    """transformers won't save one with a harmless flaw, and the exporter then makes one up, without its stop tokens."""
-    from transformers import GenerationConfig
-
-    file, names = generation_file(model), vars(GenerationConfig())
-    settings = {key: value for key, value in read_json(file).items() if file.name != "config.json" or key in names}
-    (out / GENERATION_FILES[0]).write_text(json.dumps(settings, indent=2))
+    copy_small_files(Path(model), Path(out))
 
 
 def _check_weights(model: str, trust_remote_code: bool) -> None:

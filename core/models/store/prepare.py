@@ -17,9 +17,7 @@ from core.models.store.conversions import Entry, store_root
 from core.models.store.convert import export
 from core.models.store.drafts import suggest_draft
 from core.models.store.jobs import run_job
-from core.models.store.resources import RUNTIME_MEMORY as RUNTIME_MEMORY
-from core.models.store.resources import check_disk as check_disk
-from core.models.store.resources import check_memory
+from core.models.store.resources import check_disk, check_memory
 from core.models.store.source import Source, identity, inspect_folder, local_folder
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report, size_text

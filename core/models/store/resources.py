@@ -13,7 +13,7 @@ from core.models.spec import PairSpec
 from core.models.store.source import Source
 from core.progress import size_text
 
-RUNTIME_MEMORY = 0.7e9  # Python, torch and OpenVINO themselves
+RUNTIME_MEMORY = 0.8e9  # Python, torch and OpenVINO themselves, and a pass's logits
 # These two follow measured peaks: 5.7 GB to convert the default pair, 6.4 GB to race it, and 8.7 GB for the large one.
 CONVERSION_OVERHEAD = 1.5  # times the original's weights
 LOADED_OVERHEAD = 2.25  # the mapped file, the copy that the kernels repack, and activations

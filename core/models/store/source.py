@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,7 +22,10 @@ from core.errors import UserError
 
 BYTES_PER_WEIGHT = {"int4": 0.65, "int8": 1.0, "fp16": 2.0, "fp32": 4.0}
 CONVERTED_WEIGHTS = "openvino_model.bin"
-GENERATION_FILES = ("generation_config.json", "config.json")  # transformers reads the first that exists
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_OR_CODE = re.compile(
+    r"(tokenizer|vocab).*|merges\.txt|(special_tokens_map|added_tokens)\.json|.*\.(jinja|model|tiktoken|py)"
+)
 HUB_PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
 LFS_POINTER = b"version https://git-lfs"
 MAY_BE_IN_LFS = re.compile(r"tokenizer\.(json|model)|vocab\.json|merges\.txt")
@@ -150,8 +154,16 @@ def _least(sizes: Iterable[Any]) -> int | None:
 
 
 def generation_file(folder: Path) -> Path:
-    own, fallback = (folder / name for name in GENERATION_FILES)
-    return own if own.exists() else fallback
+    return folder / (GENERATION_FILE if (folder / GENERATION_FILE).exists() else "config.json")
+
+
+def copy_small_files(model: Path, out: Path) -> None:
+    """All that a start needs but the weights and config.json, so that the download may be deleted."""
+    for file in model.iterdir():
+        if file.is_file() and TOKENIZER_OR_CODE.fullmatch(file.name):
+            shutil.copyfile(file, out / file.name)
+    # transformers won't save one with a harmless flaw, and the exporter then makes one up, without its stop tokens.
+    shutil.copyfile(generation_file(model), out / GENERATION_FILE)
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def test_a_mac_races_on_the_stateful_path_with_no_precision_hint(tiny, monkeypat
     assert "INFERENCE_PRECISION_HINT" not in asked
 
 
-@pytest.mark.parametrize(("architecture", "needed"), [("x86_64", "4.9 GB"), ("arm64", "6.2 GB")])
+@pytest.mark.parametrize(("architecture", "needed"), [("x86_64", "5.0 GB"), ("arm64", "6.3 GB")])
 def test_a_macs_budget_allows_for_unpacked_weights(architecture, needed, monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     source = Source("a model", tmp_path, parameters=1_840_000_000, converted=True, weights_bytes=1_850_000_000)

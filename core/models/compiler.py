@@ -1,3 +1,0 @@
-from core.models.loading import load_spec as compile_pair
-
-__all__ = ["compile_pair"]
