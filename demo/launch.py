@@ -14,31 +14,31 @@ from starlette.middleware import Middleware
 from core import UserError
 from demo import assets
 from demo.server.config import Config
-from demo.server.engine import Status
-from demo.server.gradio_queue import EVENTS, GradioQueue
-from demo.server.guard import Guard
+from demo.server.gate import Gate
 from demo.server.network import can_listen_on, in_url, is_everywhere, on_space, room_url, without_proxies
+from demo.server.race_endpoint import EVENTS, GradioQueue
 from demo.server.routes import CHUNK_BYTES
-from demo.server.stage import Stage
+from demo.server.service import RaceService
 from demo.server.tunnel import open_tunnel
+from demo.server.worker import Status
 from demo.ui.page import build_page, head, theme
 
 
 class Server:
-    """Serves from the moment it is made, while the engine loads behind it."""
+    """Serves from the moment it is made, while the models load behind it."""
 
     def __init__(self, config: Config, announce: Callable[[Status], None] = lambda _: None) -> None:
         if not can_listen_on(config.host):  # Gradio would try a hundred ports, for five seconds each
             raise UserError(
                 f"Can't serve on {config.host}: it isn't an address of this machine. Choose another --host."
             )
-        self.config, self.stage = config, Stage(config, announce)
+        self.config, self.service = config, RaceService(config, announce)
         self.tunnel_problem: str | None = None
         self.has_tunnel = False
         self._uvicorn: Any = None
         with ExitStack() as opened:  # Ctrl-C may come at any point
-            opened.callback(self.stage.close)
-            self._page = build_page(self.stage)
+            opened.callback(self.service.close)
+            self._page = build_page(self.service)
             opened.callback(self._close_page)
             try:
                 self.url = self._launch()
@@ -91,9 +91,9 @@ class Server:
                 share=False,  # see server/tunnel.py
                 auth=config.auth,
                 theme=theme(),
-                head=f"{head()}<script>{assets.script('access.js')}</script>",
+                head=head(),
                 favicon_path=assets.ASSETS / "icon.svg",
-                app_kwargs={"middleware": [Middleware(Guard, stage=self.stage, queue=queue)]},
+                app_kwargs={"middleware": [Middleware(Gate, service=self.service, queue=queue)]},
                 max_threads=config.limits.queue + EVENTS,
                 max_file_size=config.limits.upload_bytes,
                 prevent_thread_lock=True,

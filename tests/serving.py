@@ -84,6 +84,7 @@ class Visitor(httpx.Client):
         if secret := secret or httpx.URL(url).params.get("presenter"):
             # By another client, since one that has made a request can't be entered with `with`.
             self.cookies = httpx.get(self.base_url, params={"presenter": secret}, trust_env=False, verify=False).cookies
+        self.cookies["draftrace-browser"] = uuid.uuid4().hex
 
     @cached_property
     def layout(self):

@@ -8,9 +8,10 @@ import { Player } from "./player.js";
 const player = new Player(element.querySelector(".dr-player"), "draftrace/plotly.js");
 let cue = {};
 let feed = null;
-let held = null; // the events of a race that is being measured first
+let held = null; // the events of a race that is to be shown only once it has ended
 let shown = false; // whether the player has the cue's race yet, or still an earlier one
 let displaced = false; // whether a live race gave way before its end was shown
+let stopping = false;
 let notice = "";
 
 function bringIntoView() {
@@ -26,7 +27,7 @@ const markRacing = (racing) => document.body.classList.toggle("dr-racing", Boole
 
 function show(event) {
   const starts = event.type === "start" || event.type === "chart";
-  player.accept(starts && cue.label ? { ...event, recording: cue.label } : event);
+  player.accept(event);
   if (!starts) return;
   shown = true;
   showRunning();
@@ -56,37 +57,45 @@ function take(event) {
     player.say(event.message, event.type === "notice" || event.type === "retrying");
   } else if (held) {
     held.push(event);
-    player.say(`Measuring first: ${held.length} steps so far. The race then plays at the speed chosen here.`);
-    if (event.type !== "end") return;
-    held.splice(0).forEach(show);
-    held = null;
-    player.replay();
+    if (cue.live) player.say(`Measuring first: ${held.length} steps so far. The race then plays at the speed chosen here.`);
   } else {
     show(event);
   }
-  if (event.type !== "end" || !notice) return;
-  player.seek(Infinity);
-  player.say(notice, true);
+}
+
+function takeAll(events) {
+  events.forEach(take);
+  const hasEnd = events.some(({ type }) => type === "end");
+  if (held && hasEnd) {
+    held.forEach(show);
+    held = null;
+    player.replay();
+    if (stopping) player.seek(Infinity);
+  }
+  if (shown && (cue.restored || (hasEnd && notice && cue.live))) player.seek(Infinity);
+  if (hasEnd && notice) player.say(notice, true);
 }
 
 function follow() {
-  if (props.value?.id === cue.id || (props.value?.unasked && cue.job)) return;
+  if (props.value?.id === cue.id) return;
+  if (props.value?.unasked && cue.job) {
+    props.value = cue; // the page's buttons act on this
+    return;
+  }
   cue = props.value || {};
   markRacing(cue.live);
   feed?.close();
   player.root.classList.remove("dr-queued");
   displaced ||= Boolean(feed && !feed.ended) || player.playing;
-  [feed, held, shown, notice] = [null, cue.measure_first ? [] : null, false, ""];
+  held = cue.replay || (cue.restored && !cue.live) ? [] : null;
+  [feed, shown, stopping, notice] = [null, false, false, ""];
   if (player.live) player.abandon();
   if (!cue.job) {
     player.clear();
     trigger("settled");
     return;
   }
-  feed = new Feed(cue.job, (events) => {
-    events.forEach(take);
-    if (cue.restored && shown) player.seek(Infinity);
-  });
+  feed = new Feed(cue.job, takeAll);
 }
 
 function showRunning() {
@@ -95,19 +104,28 @@ function showRunning() {
 
 /** Called as Stop is pressed. Returns the time on the lanes' clocks that the viewer has seen, if that matters. */
 window.draftraceHalt = () => {
-  if (player.playing) player.pause(true);
-  return shown && player.playing && player.live ? { job: cue.job, clock: player.clock } : null;
+  stopping = true;
+  if (!shown || !player.playing) return null;
+  player.pause(true);
+  return player.clock;
 };
 
 player.root.addEventListener("ended", () => {
   if (shown) markRacing(false);
   trigger("settled");
 });
-player.find(".dr-replay").addEventListener("click", () => shown && feed.replayed());
+player.find(".dr-replay").addEventListener("click", async () => {
+  const refusal = shown && (await feed.replayed());
+  if (refusal) player.say(refusal, true);
+});
+addEventListener("dr-outdated", () => trigger("outdated"));
 addEventListener("beforeinput", () => (player.mayScroll = false)); // someone is typing
 watch("value", follow);
 watch("running", showRunning);
-watch("stopped", () => feed?.read());
+watch("stopped", () => {
+  if (stopping && shown && feed.ended) player.seek(player.clock); // it plays on if there is no other ending
+  feed?.read();
+});
 watch("problem", () => {
   player.say(props.problem.message, true);
   player.find(".dr-status").scrollIntoView({ block: "nearest" });

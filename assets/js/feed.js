@@ -22,11 +22,14 @@ export class Feed {
       if (this.failures) this.onEvents([{ type: "resumed" }]);
       this.failures = 0;
       this.had += events.filter(({ type }) => type !== "waiting").length; // a place in the queue isn't the job's own
-      this.ended ||= events.some(({ type }) => LAST_EVENTS.includes(type));
-      if (this.ended) this.close();
+      if (events.some(({ type }) => LAST_EVENTS.includes(type))) {
+        this.ended = true;
+        this.close();
+      }
       this.onEvents(events);
     };
     this.source.onerror = () => {
+      if (this.ended) return this.close(); // Stop added no other ending
       this.source.close();
       this.retry = setTimeout(() => this.resume(), RETRY_MS);
     };
@@ -44,9 +47,10 @@ export class Feed {
     this.read();
   }
 
-  /** If this is the presenter's tab, the room's screens play the race again too. */
-  replayed() {
-    fetch(`draftrace/replay?${new URLSearchParams({ job: this.job })}`, { method: "POST" }).catch(() => {});
+  /** If this is the presenter's tab, the room's screens play the race again too. Returns why they can't. */
+  async replayed() {
+    const asked = fetch(`draftrace/replay?${new URLSearchParams({ job: this.job })}`, { method: "POST" });
+    return asked.then(async (answer) => answer.status === 404 && (await answer.json()).message).catch(() => null);
   }
 
   close() {

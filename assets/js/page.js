@@ -1,7 +1,31 @@
 // The few things that the page's controls need the browser for. See demo/ui/.
 
 const RETRY_MS = 2000;
+const BROWSER_COOKIE = "draftrace-browser";
+const YEAR_SECONDS = 365 * 24 * 3600;
+const KEPT = "draftrace-controls";
+const TURN = ["prompt", "prediction"];
+const UNCHANGED = { __type__: "update" };
 let openings = 0;
+let arrived = false;
+
+/** The server keeps a browser's races under this name. As a cookie, it comes with the page's very first request. */
+function nameBrowser(name) {
+  // The Hub shows a Space in a frame, where a browser accepts only a partitioned cookie.
+  const scope = window === top ? "SameSite=Lax" : "SameSite=None; Secure; Partitioned";
+  name ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  document.cookie = `${BROWSER_COOKIE}=${name}; Path=/; Max-Age=${YEAR_SECONDS}; ${scope}`;
+}
+nameBrowser(document.cookie.match(`${BROWSER_COOKIE}=([^;]+)`)?.[1]);
+
+/** A frame on another site may be refused storage, and any page's may be full. */
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
 
 /** Without what a link gave. Gradio's own parameters, such as __theme, stay. */
 function bareAddress() {
@@ -11,24 +35,43 @@ function bareAddress() {
 
 window.draftrace = {
   invite: () => void document.getElementById("dr-invitation").showModal(),
-  nameTab(role) {
-    if (role.includes('data-role="Presenter"')) document.title = `Presenter · ${document.title}`;
+  logOut() {
+    withStorage((storage) => storage.clear());
+    location.assign("logout");
   },
-  /** The server now has the link's conversation. A reload must go on from there, and not open the link again. */
-  dropLink: () => history.replaceState(null, "", bareAddress()),
+  nameTab(role) {
+    document.title = document.title.replace(/^(Presenter · )?/, role.includes('data-role="Presenter"') ? "Presenter · " : "");
+  },
   opening: (more) => void document.body.classList.toggle("dr-opening", (openings += more) > 0),
   togglePrediction() {
     if (document.body.classList.toggle("dr-predicting")) document.querySelector("#dr-prediction textarea").focus();
   },
-  /** A prediction that came with a prompt leaves when the prompt is changed. */
-  unpair(prompt, prediction, pair) {
-    const keep = { __type__: "update" };
-    if (!pair?.[1] || prompt === pair[0]) return [keep, keep];
-    return [prediction === pair[1] ? "" : keep, []];
+  /** What an example brought leaves with its prompt. What a person typed stays. */
+  leaveExample([prompt, prediction], examples) {
+    const prompts = examples.filter((example) => example[1] === prediction).map(([text]) => text);
+    return prompts.length && !prompts.includes(prompt) ? "" : UNCHANGED;
   },
-  countChanges(values, usual) {
-    const changed = usual.filter((value, place) => String(values[place] ?? "") !== String(value)).length;
-    return { __type__: "update", label: changed ? `Settings · ${changed} changed` : "Settings" };
+  /** Keep the controls' values that differ from the `usual` ones. Returns the label of Settings. */
+  keep(values, usual) {
+    const all = Object.keys(usual).map((name, place) => [name, values[place]]);
+    const changed = all.filter(([name, value]) => String(value ?? "") !== String(usual[name]));
+    if (arrived) withStorage((storage) => storage.setItem(KEPT, JSON.stringify(Object.fromEntries(changed))));
+    const count = changed.filter(([name]) => !TURN.includes(name)).length;
+    return { ...UNCHANGED, label: count ? `Settings · ${count} changed` : "Settings" };
+  },
+  /** The controls as this tab left them, unless a link has set them. */
+  restore(values, usual) {
+    const link = new URLSearchParams(`${location.search}&${location.hash.slice(1)}`);
+    const linked = [...Object.keys(usual), "earlier"].some((name) => link.has(name));
+    const kept = linked ? null : withStorage((storage) => JSON.parse(storage.getItem(KEPT)));
+    // The server now has the link's conversation. A reload must go on from there, and not open the link again.
+    history.replaceState(null, "", bareAddress());
+    arrived = true;
+    if (!kept) {
+      window.draftrace.keep(values, usual);
+      return Object.keys(usual).map(() => UNCHANGED);
+    }
+    return Object.keys(usual).map((name) => kept[name] ?? (TURN.includes(name) ? UNCHANGED : usual[name]));
   },
   reveal(id) {
     const part = document.getElementById(id);
@@ -45,6 +88,7 @@ window.draftrace = {
     navigator.clipboard?.writeText("").catch(() => {});
     // The browser's own error page would never try again.
     while (!(await fetch(bareAddress()).catch(() => null))?.ok) await new Promise((go) => setTimeout(go, RETRY_MS));
+    nameBrowser();
     localStorage.clear();
     sessionStorage.clear();
     location.replace(bareAddress());

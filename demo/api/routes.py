@@ -18,7 +18,7 @@ from demo.api.bodies import ChatBody, CompletionBody
 from demo.api.errors import ApiError, explain
 from demo.api.replies import ChatReply, CompletionReply, Json, Reply
 from demo.api.workers import Workers, cancel
-from demo.server.bodies import read_at_most
+from demo.server.asgi import read_at_most
 
 MAX_BODY_BYTES = 2_000_000
 SHUTDOWN_SECONDS = 10  # for the step under way to end, and each client to be told

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 import threading
 from dataclasses import replace
 from functools import partial
@@ -11,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import segno
-import typer
 from typer import Argument, Option
 
 from core import Record, Settings, UserError
+from core.errors import Message
 from core.models.spec import PRESETS, PairSpec, choose_models
 from core.progress import Progress
 from core.prompts import Prompt
@@ -23,9 +22,8 @@ from demo.cli import terminal
 from demo.cli.options import decoding_flags, duel_flags, flag, model_flags, read_and_describe, with_flags
 from demo.cli.race import print_race
 from demo.server.config import Config, Limits
-from demo.server.engine import Status
 from demo.server.network import default_host, on_space
-from demo.server.worker import load_for
+from demo.server.worker import Status, load_for
 from demo.view import wording
 from demo.view.standalone import export_html
 
@@ -98,7 +96,7 @@ def check_title(title: str | None) -> str | None:
 
 
 def read_examples(file: Path | None, field: str | None, limits: Limits, settings: Settings) -> list[Prompt] | None:
-    """Each is checked now, so that none is refused on stage."""
+    """Each is checked now, so that none is refused during a talk."""
     if not file:
         if field:
             raise UserError("--field names a field of your own file. Give that with --examples.")
@@ -112,13 +110,12 @@ def read_examples(file: Path | None, field: str | None, limits: Limits, settings
         try:
             limits.check(example.messages, {"prediction": example.prediction}, settings)
         except UserError as error:
-            raise UserError(f"{file.name}, {example.place}: {error}") from None
+            raise UserError(f"{file.name}, {example.place}: ", error.message) from None
     return examples
 
 
 @with_flags(config=serving_flags, spec=model_flags, settings=decoding_flags, duel=duel_flags)
 def serve(
-    context: typer.Context,
     config: Config,
     spec: PairSpec,
     settings: Settings,
@@ -128,11 +125,7 @@ def serve(
     field: ExampleFieldFlag = None,
     loop: LoopFlag = False,
 ) -> None:
-    """Draftrace races plain against speculative decoding. With no command, it serves the page."""
-    if context.invoked_subcommand:
-        if sys.argv[1:2] and sys.argv[1].startswith("-"):
-            raise UserError(f"Put the flags after the command: {context.invoked_subcommand} {sys.argv[1]} …")
-        return
+    """Serve the page. This is the default command."""
     specs = [spec]
     for name in filter(None, map(str.strip, offer.split(","))):
         target, plus, draft = name.partition("+")
@@ -187,7 +180,7 @@ def _serve(config: Config) -> None:
 
     def announce(status: Status) -> None:
         if status.state == "failed":
-            terminal.warn(f"Error: {status.message}")
+            terminal.warn(Message("Error: ", status.message))
         elif status.setup:
             terminal.say(f"Ready: {wording.models(status.setup)} · {wording.hardware(status.setup)}")
         else:

@@ -7,14 +7,14 @@ from urllib.parse import urlencode
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
+from demo.server.asgi import refusal
 from demo.server.config import Config
 from demo.server.logins import Logins
 from demo.server.network import on_space
-from demo.server.refusals import refusal
 
 PRESENTER_COOKIE = "draftrace-presenter"
 LOGIN_COOKIE = "draftrace-login"
-FRAMED = "-framed"
+BROWSER_COOKIE = "draftrace-browser"  # a random name, which assets/js/page.js makes
 
 
 class Access:
@@ -28,6 +28,11 @@ class Access:
     def is_presenter(self, cookies: Mapping[str, str]) -> bool:
         """A booth's browser holds the secret, and is in the hands of whoever passes by."""
         return self.holds_secret(cookies) and not self.config.loop
+
+    def has_lapsed(self, request: Request) -> bool:
+        """Whether this browser opened a presenter's link for this port, before a restart that changed the secret."""
+        cookies = request.cookies
+        return bool(_values(cookies, _for_port(request, PRESENTER_COOKIE))) and not self.holds_secret(cookies)
 
     def is_logged_in(self, cookies: Mapping[str, str]) -> bool:
         return not self.config.auth or any(session in self._logins for session in _values(cookies, LOGIN_COOKIE))
@@ -61,11 +66,8 @@ class Access:
         return _with_cookie(request, RedirectResponse("./", 302), LOGIN_COOKIE, "")
 
 
-def cookie_lines(name: str, value: str, framed: bool) -> list[str]:
-    """The Hub shows a Space in a frame, where a browser accepts only a partitioned cookie."""
-    common = f"{value}; Path=/; HttpOnly" + ("" if value else "; Max-Age=0")
-    lines = [f"{name}={common}; SameSite=Lax"]
-    return [*lines, f"{name}{FRAMED}={common}; SameSite=None; Secure; Partitioned"] if framed else lines
+def browser_name(cookies: Mapping[str, str]) -> str | None:
+    return next((name for name in _values(cookies, BROWSER_COOKIE) if 16 <= len(name) <= 64), None)
 
 
 def same_secret(given: str, secret: str) -> bool:
@@ -76,9 +78,14 @@ def _values(cookies: Mapping[str, str], kind: str) -> list[str]:
     return [value for name, value in cookies.items() if name.startswith(kind)]
 
 
-def _with_cookie(request: Request, response: Response, kind: str, value: str) -> Response:
+def _for_port(request: Request, kind: str) -> str:
     """A browser shares a host's cookies among its ports, so each server on a machine needs names of its own."""
-    _, port = request.scope["server"]
-    for line in cookie_lines(f"{kind}-{port}", value, on_space()):
-        response.headers.append("set-cookie", line)
+    return f"{kind}-{request.scope['server'][1]}"
+
+
+def _with_cookie(request: Request, response: Response, kind: str, value: str) -> Response:
+    name, common = _for_port(request, kind), f"{value}; Path=/; HttpOnly" + ("" if value else "; Max-Age=0")
+    response.headers.append("set-cookie", f"{name}={common}; SameSite=Lax")
+    if on_space():  # the Hub shows a Space in a frame, where a browser accepts only a partitioned cookie
+        response.headers.append("set-cookie", f"{name}-framed={common}; SameSite=None; Secure; Partitioned")
     return response

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 from core import Record, Settings, UserError
 from core.conversation import Message, as_messages
+from core.errors import Setting
 from core.prompts import Prompt
 from demo.server.network import space_page
 from demo.server.worker import Loader
@@ -21,9 +22,7 @@ KEY_ROUNDS = 100_000  # a watch link is public, and mustn't make the password ch
 
 @dataclass(frozen=True)
 class Limits:
-    prompt_characters: int = (
-        8000  # of a whole conversation, with its system message and stop texts; and of a prediction
-    )
+    prompt_characters: int = 8000  # of a conversation, with its system message and stop texts; and of a prediction
     new_tokens: int = 1024
     request_bytes: int = 128_000
     upload_bytes: int = 8 * 2**20  # which Gradio, refusing a file, calls 8.0 Mb
@@ -31,11 +30,10 @@ class Limits:
     seconds: float = 90  # for a visitor's race, or the work on their file
 
     def check(self, prompt: Any, values: Any, defaults: Settings) -> tuple[tuple[Message, ...], Settings]:
-        """Refuse a race before it takes a place in the queue."""
         if not isinstance(prompt, str | list | tuple) or not isinstance(values, Mapping):
             raise UserError("Send the prompt as text or as a list of messages, and the settings as an object.")
         settings = self.settings(values, defaults)
-        sent = as_messages(prompt, settings.system)
+        sent = as_messages(prompt, settings.system, settings.raw)
         characters = sum(len(message.content) for message in sent) + sum(map(len, settings.stop))
         if characters > self.prompt_characters:
             alone = len(sent) == 1 and not settings.stop
@@ -49,13 +47,14 @@ class Limits:
                 f"The prediction has {predicted:,} characters, and this server takes {self.prompt_characters:,}. "
                 "Shorten it."
             )
-        return as_messages(prompt), settings
+        return as_messages(prompt, may_be_blank=settings.raw), settings
 
     def settings(self, values: Mapping[str, Any], defaults: Settings) -> Settings:
         capped = {"max_new_tokens": min(defaults.max_new_tokens, self.new_tokens)}
         settings = Settings.parse(**defaults.model_dump() | capped | dict(values))
         if settings.max_new_tokens > self.new_tokens:
-            raise UserError(f"This server writes at most {count(self.new_tokens, 'new token')}. Lower max-new-tokens.")
+            most = count(self.new_tokens, "new token")
+            raise UserError(f"This server generates at most {most}. Lower ", Setting("max_new_tokens"), ".")
         return settings
 
 

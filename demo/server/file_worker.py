@@ -24,14 +24,14 @@ class FileWorker:
     def __init__(self, seconds: float, low_priority: bool) -> None:
         self._seconds, self._low_priority = seconds, low_priority
         self._child: Child | None = None  # started when first needed
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._pending: dict[asyncio.Task[Any], Visit] = {}
 
     async def run(self, visit: Visit, work: Callable[[], Made]) -> Made:
         """`work` is pickled: give a module's function, or a `partial` of one."""
         if len(self._pending) >= MOST_PENDING:
             raise BusyError("The server is busy with other files. Try again in a minute.")
-        task = asyncio.create_task(self._run_in_turn(work))
+        task = asyncio.create_task(self._run_alone(work))
         self._pending[task] = visit
         task.add_done_callback(self._pending.pop)
         try:
@@ -64,8 +64,8 @@ class FileWorker:
         if child:
             child.kill()
 
-    async def _run_in_turn(self, work: Callable[[], Any]) -> Any:
-        async with self._turn:
+    async def _run_alone(self, work: Callable[[], Any]) -> Any:
+        async with self._lock:
             self._child = self._child or Child(_serve, self._low_priority)
             self._child.send(work)
             try:
@@ -80,4 +80,4 @@ def _serve(pipe: Connection) -> None:
         try:
             pipe.send(pipe.recv()())
         except UserError as error:
-            pipe.send(UserError(str(error)))
+            pipe.send(error)

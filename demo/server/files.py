@@ -4,6 +4,7 @@ Gradio's own file routes also fetch URLs and serve other folders, so they stay s
 """
 
 import atexit
+import json
 import os
 import secrets
 import shutil
@@ -13,6 +14,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from gradio_client.utils import strip_invalid_filename_characters
 from starlette.concurrency import run_in_threadpool
@@ -21,11 +23,12 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 
 from core import UserError
+from demo.server.asgi import refusal
 from demo.server.quota import Quota
-from demo.server.refusals import refusal
 
 FILES = Quota(200, 256_000_000)  # for all visitors together, and as much again for the presenter
 KEPT_SECONDS = 4 * 3600
+FILE_FIELDS = ("path", "orig_name", "size", "mime_type", "meta")
 GONE = "That file is no longer on the server. Choose it again."
 
 
@@ -48,6 +51,30 @@ class Files:
         if not isinstance(path, str | Path) or ".." in Path(path).parts:
             return False
         return Path(path).is_relative_to(self.folder) and os.path.isfile(path)  # noqa: PTH113  (never raises)
+
+    def checked_json(self, body: bytes) -> tuple[dict[str, Any], bytes]:
+        """The fields of an event's body, and the body to pass on to Gradio.
+
+        Gradio fetches whatever looks like a file, in any input, before our code sees it. So only our own files
+        may be named, and without the URL that Gradio would prefer to their path.
+        """
+
+        def check_file(fields: dict[str, Any]) -> dict[str, Any]:
+            if "path" not in fields:
+                return fields
+            if not self.holds(fields["path"]):
+                raise UserError(f"{GONE} This server takes no files or URLs but its own uploads.")
+            return {name: fields[name] for name in FILE_FIELDS if name in fields}
+
+        try:
+            fields = json.loads(body, object_hook=check_file)
+            if isinstance(fields, dict):
+                return fields, json.dumps(fields, ensure_ascii=False).encode()
+        except UnicodeError:
+            raise UserError("The request holds bytes that aren't valid text. Send it as UTF-8, or retype it.") from None
+        except (ValueError, RecursionError):
+            pass
+        raise UserError("The request must be a JSON object.")
 
     def save(self, name: str, content: bytes, presenter: bool) -> Path:
         """Under a name that nobody can guess."""

@@ -1,33 +1,36 @@
-"""The file worker's work on records. Each function takes and gives text, which is cheap to pass on."""
+"""A record as a job's events, or as a page. Each function takes and gives text, which is cheap between processes."""
 
-from dataclasses import dataclass
+from functools import cache
 
 from core import Record
-from demo.server.tasks import Done, encode, ending
-from demo.view.captions import recording_label
-from demo.view.events import replay_events
+from demo import assets
+from demo.server.jobs import Done, encode
+from demo.view.events import end_event, replay_events
 from demo.view.standalone import export_html
 
 
-@dataclass(frozen=True)
-class Replay:
-    label: str
-    events: list[str]  # JSON
-    record_json: str
+def ending(record: Record, until: float | None = None) -> Done:
+    """The models run ahead of the display, so a stopped race is cut at the clock that its viewer had seen."""
+    record = record if until is None else record.until(until)
+    return Done([encode(end_event(record, until))], record.to_json())
 
 
-def replay(record: Record, label: str | None = None) -> Replay:
-    label = label or recording_label(record)
-    return Replay(label, [encode(event) for event in replay_events(record, label)], record.to_json())
+def cut_record(record_json: str, until: float) -> Done:
+    return ending(Record.model_validate_json(record_json), until)
 
 
-def open_record(content: str | bytes, label: str | None = None) -> Replay:
-    return replay(Record.from_json(content), label)
+def open_record(content: str | bytes) -> Done:
+    return replay(Record.from_json(content))
+
+
+def replay(record: Record) -> Done:
+    return Done([encode(event) for event in replay_events(record)], record.to_json())
 
 
 def export_record(content: str | bytes, title: str | None) -> bytes:
     return export_html([Record.from_json(content)], title).encode()
 
 
-def cut_record(record_json: str, until: float) -> Done:
-    return ending(Record.model_validate_json(record_json), until)
+@cache
+def shipped(file: str) -> Done:
+    return open_record(assets.read(file))

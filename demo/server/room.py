@@ -1,4 +1,4 @@
-"""What the watch page shows, and the jobs that a page can still ask for."""
+"""What the watch page shows."""
 
 import asyncio
 import json
@@ -7,11 +7,9 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from demo.server.jobs import Job, Visit
-from demo.server.quota import Quota
+from demo.server.jobs import Job
 
 POLL_SECONDS = 0.4  # the player buffers anyway, and batches cost less CPU
-RECENT = Quota(128, 64_000_000)  # for all visitors together, and as much again for the presenter
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,26 +57,3 @@ class Room:
                 broadcast, news = "", [json.dumps({"type": "cleared" if self._was_cleared else "gone"})]
             yield news
             await asyncio.sleep(POLL_SECONDS)
-
-
-class RecentJobs:
-    """The latest races and recordings."""
-
-    def __init__(self) -> None:
-        self._jobs: dict[str, Job] = {}
-
-    def add(self, job: Job) -> Job:
-        ended = [old for old in self._newest_first() if old.done and old.visit.presenter == job.visit.presenter]
-        for old in RECENT.excess(ended, lambda old: old.size):
-            self._jobs.pop(old.id, None)
-        self._jobs[job.id] = job
-        return job
-
-    def get(self, name: str) -> Job | None:
-        return self._jobs.get(name)
-
-    def last_of(self, visit: Visit) -> Job | None:
-        return next((job for job in self._newest_first() if job.belongs_to(visit)), None)
-
-    def _newest_first(self) -> list[Job]:
-        return list(self._jobs.values())[::-1]

@@ -2,7 +2,6 @@
 
 import asyncio
 import gzip
-import json
 import re
 import time
 from collections.abc import AsyncIterator
@@ -17,35 +16,40 @@ from starlette.routing import Route
 
 from core import UserError
 from demo import assets
-from demo.server.jobs import POLL_SECONDS, Job
-from demo.server.refusals import refusal
-from demo.server.stage import Stage
+from demo.server.asgi import refusal
+from demo.server.jobs import POLL_SECONDS, Job, message_event
+from demo.server.service import RaceService
 from demo.view.standalone import watch_html
 
+GONE = "The server no longer has this race. Run it again."
 KEEP_ALIVE_SECONDS = 5  # proxies drop a silent stream, and the watch page takes one for dead
 QUEUED_STREAM_SECONDS = 5
 # Sent whole, a large answer would be copied into the buffer of each client that is slow to read it.
 CHUNK_BYTES, CHUNK_EVENTS = 64_000, 32
 
 
-def routes(stage: Stage) -> Starlette:
-    config, watch_page = stage.config, watch_html(stage.config.title)
+def routes(service: RaceService) -> Starlette:
+    config, watch_page = service.config, watch_html(service.config.title)
 
     async def follow(request: Request) -> Response:
         """A job that one of the page's functions started. Its id is a secret, and `from` resumes it."""
-        if not (job := stage.recent.get(request.query_params.get("job", ""))):
-            return refusal(404, "The server no longer has this race. Run it again.")
-        return _event_stream(_events_of(stage, job, _events_had(request)))
+        if not (job := service.history.get(request.query_params.get("job"))):
+            return refusal(404, GONE)
+        return _event_stream(_events_of(service, job, _events_had(request)))
 
     async def replay(request: Request) -> Response:
         """Any page tells when its Replay is pressed. Only the presenter's is shown to the room."""
-        job = stage.recent.get(request.query_params.get("job", ""))
-        if job and job.record_json and stage.access.is_presenter(request.cookies):
-            stage.room.put_on_air(job, replay=True)
+        if service.access.is_presenter(request.cookies):
+            if not (job := service.history.get(request.query_params.get("job"))) or not job.record_json:
+                return refusal(404, f"The room can't see this replay. {GONE}")
+            service.room.put_on_air(job, replay=True)
         return Response(status_code=204)
 
+    async def version(request: Request) -> Response:
+        return Response(service.version(request.cookies), headers={"cache-control": "no-store"})
+
     async def watch_events(request: Request) -> Response:
-        return _event_stream(stage.room.watch(request.query_params.get("broadcast", ""), _events_had(request)))
+        return _event_stream(service.room.watch(request.query_params.get("broadcast", ""), _events_had(request)))
 
     async def qr_code(_: Request) -> Response:
         if not config.watch_url:
@@ -55,7 +59,7 @@ def routes(stage: Stage) -> Starlette:
         return Response(image, media_type="image/svg+xml")
 
     async def upload(request: Request) -> Response:
-        return JSONResponse([str(await stage.files.upload(request, stage.access.is_presenter(request.cookies)))])
+        return JSONResponse([str(await service.files.upload(request, service.access.is_presenter(request.cookies)))])
 
     async def upload_progress(_: Request) -> Response:
         """Gradio's upload box asks. Files are small here, so there is nothing to report."""
@@ -64,20 +68,21 @@ def routes(stage: Stage) -> Starlette:
     table = [
         Route("/draftrace/follow", follow),
         Route("/draftrace/replay", replay, methods=["POST"]),
+        Route("/draftrace/version", version),
         Route("/draftrace/plotly.js", _plotly),
         Route("/draftrace/qr.svg", qr_code),
         Route("/watch", lambda _: HTMLResponse(watch_page)),
         Route("/watch/events", watch_events),
         Route("/watch/plotly.js", _plotly),
-        Route("/gradio_api/file={path:path}", stage.files.download),
+        Route("/gradio_api/file={path:path}", service.files.download),
         Route("/gradio_api/upload", upload, methods=["POST"]),
         Route("/gradio_api/upload_progress", upload_progress),
-        Route("/login", stage.access.log_in, methods=["POST"]),
+        Route("/login", service.access.log_in, methods=["POST"]),
     ]
     return Starlette(routes=table, exception_handlers={UserError: lambda _, error: refusal(400, str(error))})
 
 
-async def _events_of(stage: Stage, job: Job, had: int) -> AsyncIterator[list[str]]:
+async def _events_of(service: RaceService, job: Job, had: int) -> AsyncIterator[list[str]]:
     """A connection can stay open long after its tab has gone. So in the queue it is ended now and then, and only
     a tab that is still there opens another, and keeps its place."""
     told, renew_at = None, time.monotonic() + QUEUED_STREAM_SECONDS
@@ -85,9 +90,9 @@ async def _events_of(stage: Stage, job: Job, had: int) -> AsyncIterator[list[str
         job.unread_seconds = 0
         done, news = job.done, job.events[had:]
         had += len(news)
-        waiting = None if done else stage.engine.waiting_message(job)
+        waiting = None if done else service.queue.waiting_message(job)
         if waiting and waiting != told:
-            news.append(json.dumps({"type": "waiting", "message": (told := waiting)}))
+            news.append(message_event("waiting", told := waiting))
         yield news
         if done or (waiting and time.monotonic() > renew_at):
             return

@@ -8,14 +8,16 @@ import plotly.graph_objects as go
 
 from core.settings import MAX_K
 from demo import assets
+from demo.server.records import shipped
+from demo.server.service import RaceService
 from demo.ui.parts import QUICK, Updates, markup, paragraph, small_button
-from demo.ui.screen import Screen, shipped
+from demo.ui.player import cue
 from demo.view import how, plots, tour, wording
 
 USUAL_ROWS = 8  # of a round, at which the measured times are quoted
 
 
-def how_tab(tab: gr.Tab, screen: Screen) -> None:
+def how_tab(tab: gr.Tab, service: RaceService, player: gr.HTML) -> None:
     credit, memory, ideas, rule, pays, loses, figures = assets.read("html/how.html").split("<hr />")
     markup(credit)
     with gr.Row(elem_classes="dr-lesson"):
@@ -47,7 +49,7 @@ def how_tab(tab: gr.Tab, screen: Screen) -> None:
     opened = gr.State(False)  # until then, drawing the charts would only take CPU from the lanes
 
     def last_mark(inputs: Updates, request: gr.Request) -> plots.Mark | None:
-        entries = screen.history.of(screen.visit(request, inputs[screen.browser]))
+        entries = service.history.rows(service.visit(request))
         return next((entry.end["mark"] for entry in entries if entry.end), None)
 
     async def draw(inputs: Updates, request: gr.Request) -> go.Figure:
@@ -62,7 +64,7 @@ def how_tab(tab: gr.Tab, screen: Screen) -> None:
         return moved | {chart: await draw(inputs | moved, request)}
 
     async def open_tab(inputs: Updates, request: gr.Request) -> Updates:
-        costs, said = pass_costs(screen)
+        costs, said = pass_costs(service)
         timed = gr.Plot(how.pass_times(costs) if costs else None, visible=bool(costs))
         fixed = {passes: timed, measured: paragraph(said, "dr-aside"), acceptance: how.acceptance(), opened: True}
         return await start_from_last_race(inputs, request) | fixed
@@ -70,23 +72,23 @@ def how_tab(tab: gr.Tab, screen: Screen) -> None:
     async def follow_race(inputs: Updates, request: gr.Request) -> Any:
         return await start_from_last_race(inputs, request) if inputs[opened] else gr.skip()
 
-    async def play_loss(browser: object, request: gr.Request) -> Updates:
-        cue = await screen.play(screen.visit(request, browser), shipped(tour.LOSS.file))
-        return {screen.player: cue, tabs: gr.Tabs(selected="race")}
+    async def play_loss(request: gr.Request) -> Updates:
+        job = await service.play(service.visit(request), shipped(tour.LOSS.file))
+        return {player: cue(job), tabs: gr.Tabs(selected="race")}
 
-    inputs: set[Any] = {screen.browser, opened, *sliders.values()}
+    inputs: set[Any] = {opened, *sliders.values()}
     outputs = [*sliders.values(), chart]
     tab.select(open_tab, inputs, [*outputs, passes, measured, acceptance, opened], **QUICK)
-    screen.player.settled(follow_race, inputs, outputs, **QUICK)
+    player.settled(follow_race, inputs, outputs, **QUICK)
     gr.on(
         [slider.change for slider in sliders.values()], draw, inputs, chart, **QUICK | {"trigger_mode": "always_last"}
     )
-    play.click(play_loss, screen.browser, [screen.player, tabs], **QUICK)
+    play.click(play_loss, None, [player, tabs], **QUICK)
 
 
-def pass_costs(screen: Screen) -> tuple[list[float], str]:
+def pass_costs(service: RaceService) -> tuple[list[float], str]:
     """This machine's, or else those of the machine that made the recordings, and a sentence that says whose."""
-    loaded = screen.stage.engine.status.setup if screen.stage.config.pairs else None
+    loaded = service.status.setup
     for setup, when in ((loaded, "on this machine"), (tour.recording(tour.LOSS).setup, "for the recordings")):
         if setup and len(costs := setup.pass_costs) >= USUAL_ROWS:
             return costs, (

@@ -19,7 +19,7 @@ from core.prompts import PromptFile
 from demo import assets
 from demo.flags import as_flag
 from demo.server.jobs import Job
-from demo.server.stage import Stage
+from demo.server.service import RaceService
 from demo.ui.parts import POLLED, QUICK, Updates, markup, paragraph, problem, progress_bar, small_button
 from demo.view import results, wording
 from demo.view.report import lab_report
@@ -55,12 +55,12 @@ class Experiment:
 class LabTab:
     """The server keeps the file, the running experiment and the last result, so they outlast a reload."""
 
-    def __init__(self, page: gr.Blocks, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, page: gr.Blocks, service: RaceService) -> None:
+        self.service = service
         self.upload: Upload | None = None
         self.field = ""
         self.experiments: list[Experiment] = []  # the last that finished, and the latest
-        given, most = stage.config.defaults.max_new_tokens, stage.config.limits.new_tokens
+        given, most = service.config.defaults.max_new_tokens, service.config.limits.new_tokens
         with gr.Tab("Lab", visible=False) as tab:
             choices = [(f"{name}: {question}", name) for name, question in EXPERIMENTS.items()]
             name = gr.Radio(choices, value="sweep", label="Experiment")
@@ -116,10 +116,10 @@ class LabTab:
         return f"{self.upload.name}, as added at {self.upload.added:%H:%M:%S}" if self.upload else "the built-in set"
 
     async def show_to_presenter(self, request: gr.Request) -> gr.Tab:
-        return gr.Tab(visible=bool(self.stage.config.pairs) and self.stage.visit(request).presenter)
+        return gr.Tab(visible=bool(self.service.config.pairs) and self.service.visit(request).presenter)
 
     async def resume(self, request: gr.Request) -> Updates:
-        if not self.stage.visit(request).presenter:
+        if not self.service.visit(request).presenter:
             return {self.status: problem(FORGOTTEN)}
         progress = await self.poll(request) if self.experiments else {self.status: paragraph(IDLE)}
         return await self._prompts_shown(self.field) | self._result_shown() | progress
@@ -127,11 +127,11 @@ class LabTab:
     async def choose_file(self, upload: Any, request: gr.Request) -> Updates:
         """With no upload, the built-in prompts. A file that can't be read stays chosen, since a field may mend it."""
         try:
-            self.stage.require_presenter(self.stage.visit(request))
+            self.service.require_presenter(self.service.visit(request))
             if isinstance(upload, dict):
                 path = Path(upload.get("path", ""))
                 name = Path(str(upload.get("orig_name") or path)).name
-                self.upload, self.field = Upload(name, self.stage.files.read(path), datetime.now()), ""
+                self.upload, self.field = Upload(name, self.service.files.read(path), datetime.now()), ""
             else:
                 self.upload, self.field = None, ""
         except UserError as error:
@@ -139,22 +139,22 @@ class LabTab:
         return await self._prompts_shown(self.field) | {self.refusal: ""}
 
     async def choose_field(self, field: Any, request: gr.Request) -> Any:
-        if not self.stage.visit(request).presenter:
+        if not self.service.visit(request).presenter:
             return gr.skip()
         self.field = str(field or "")
         return await self._prompts_shown()
 
     async def run(self, name: Any, shown: Any, field: Any, limit: Any, tokens: Any, request: gr.Request) -> Updates:
-        visit, source = self.stage.visit(request), self.source
+        visit, source = self.service.visit(request), self.source
         try:
-            self.stage.require_presenter(visit)
+            self.service.require_presenter(visit)
             if shown != source:
                 return await self._prompts_shown(self.field) | {self.refusal: problem(CHANGED)}
-            limit, tokens = _whole(limit, LIMIT, 1), _whole(tokens, TOKENS, 2, self.stage.config.limits.new_tokens)
+            limit, tokens = _whole(limit, LIMIT, 1), _whole(tokens, TOKENS, 2, self.service.config.limits.new_tokens)
             self.field = str(field or "")
             flags = {"prompts": Path(self.upload.name), "field": self.field or None} if self.upload else {}
             prompts = (await self._read_prompts()).prompts[:limit]
-            job = self.stage.experiment(visit, str(name), prompts, tokens)
+            job = self.service.experiment(visit, str(name), prompts, tokens)
         except UserError as error:
             return {self.refusal: problem(_worded(error))}
         await self.stop(request)
@@ -164,19 +164,19 @@ class LabTab:
         return {self.refusal: ""} | await self.poll(request)
 
     async def stop(self, request: gr.Request) -> None:
-        if self.experiments and self.stage.visit(request).presenter:
-            self.stage.abandon(self.experiments[-1].job)
+        if self.experiments and self.service.visit(request).presenter:
+            self.service.queue.stop(self.experiments[-1].job)
 
     async def poll(self, request: gr.Request) -> Updates:
         ended: Updates = {self.timer: gr.Timer(active=False), self.stop_button: gr.Button(visible=False)}
-        if not (self.experiments and self.stage.visit(request).presenter):
+        if not (self.experiments and self.service.visit(request).presenter):
             return ended | {self.status: problem(FORGOTTEN), self.result: gr.Column(visible=False)}
         job = self.experiments[-1].job
         if job.done:
             status = paragraph("Done.", role="status") if job.result else problem(_worded(job.problem or ""))
             return ended | self._result_shown() | {self.status: status}
         news = json.loads(job.events[-1]) if job.events else {}
-        doing = self.stage.engine.waiting_message(job) or news.get("message", "Starting…")
+        doing = self.service.queue.waiting_message(job) or news.get("message", "Starting…")
         progress = paragraph(doing, role="status") + progress_bar(news.get("fraction"), "The experiment's progress")
         progress += paragraph("Below is the last finished experiment.", "dr-aside") if self.finished else ""
         running = {self.timer: gr.Timer(POLL_SECONDS, active=True), self.stop_button: gr.Button(visible=True)}
@@ -191,12 +191,12 @@ class LabTab:
     async def _download(
         self, request: gr.Request, suffix: str, write: Callable[[Experiment, Result], str]
     ) -> tuple[str | None, str]:
-        visit, finished = self.stage.visit(request), self.finished
+        visit, finished = self.service.visit(request), self.finished
         if not (visit.presenter and finished):
             return None, problem(FORGOTTEN)
         try:
             content = await asyncio.to_thread(write, *finished)
-            return str(self.stage.download(visit, f"{finished[1].name}.{suffix}", content)), ""
+            return str(self.service.files.save(f"{finished[1].name}.{suffix}", content.encode(), presenter=True)), ""
         except UserError as error:
             return None, problem(error)
 

@@ -5,56 +5,53 @@ from typing import Any
 import gradio as gr
 
 from demo import assets
-from demo.server.api import add_api
-from demo.server.stage import Stage
+from demo.server.race_endpoint import add_race_endpoint
+from demo.server.service import RaceService
 from demo.ui.booth import booth
-from demo.ui.header import Header
-from demo.ui.history import History
+from demo.ui.header import PageHeader
 from demo.ui.how import how_tab
 from demo.ui.lab import LabTab
 from demo.ui.parts import QUICK, Updates
-from demo.ui.player import race_player
+from demo.ui.player import cued_job, race_player
 from demo.ui.race import RaceTab
 from demo.ui.saved import SavedRaces
-from demo.ui.screen import Screen
 from demo.view.standalone import TITLE
 
 
-def build_page(stage: Stage) -> gr.Blocks:
+def build_page(service: RaceService) -> gr.Blocks:
     player = race_player()  # the Race tab places it, and other parts listen to it
-    page = gr.Blocks(title=stage.config.title or TITLE, analytics_enabled=False, fill_width=True)
+    page = gr.Blocks(title=service.config.title or TITLE, analytics_enabled=False, fill_width=True)
     with page:
-        # The secret is fixed, or the name would be unreadable after a restart. It is the name that is random.
-        browser = gr.BrowserState(storage_key="draftrace", secret="draftrace")
-        screen = Screen(stage, History(), browser, player)
-
-        header = Header(stage)
+        header = PageHeader(service)
         with gr.Tabs(elem_id="dr-tabs"):
             with gr.Tab("Race", id="race"):
-                race = RaceTab(screen)
-                saved = SavedRaces(screen, race.form)
+                race = RaceTab(service, player)
+                saved = SavedRaces(service, player, race.form)
             with gr.Tab("How it works") as tab:
-                how_tab(tab, screen)
-            LabTab(page, stage)
+                how_tab(tab, service, player)
+            LabTab(page, service)
 
-        async def refresh(name: object, cued: Any, typed: object, request: gr.Request) -> Updates:
+        async def refresh(cued: Any, typed: object, request: gr.Request) -> Updates:
             """All that depends on what the player has, in one request: each takes CPU from the lanes."""
-            visit, cued = screen.visit(request, name), cued if isinstance(cued, dict) else {}
-            return await header.refresh(request) | race.offer(visit, cued, typed) | saved.offer(visit, cued)
+            job, playing = cued_job(service, request, cued), cued.get("job") if isinstance(cued, dict) else None
+            return await header.refresh(request) | race.offer(job, playing, typed) | saved.offer(job)
 
-        form, fragment = race.form, gr.Textbox(visible=False)
-        with_link = "browser => [browser, location.hash.slice(1)]"
-        arrival = page.load(race.arrive, [browser, fragment], [browser, player, *form.parts], js=with_link, **QUICK)
-        arrival.success(None, js="() => draftrace.dropLink()")
-        header.greet(arrival)
+        async def leave(request: gr.Request) -> None:
+            service.leave(service.visit(request))
+
+        form, fragment, latest = race.form, gr.Textbox(visible=False), QUICK | {"trigger_mode": "always_last"}
+        arrival = page.load(race.arrive, fragment, [player, *form.parts], js="() => [location.hash.slice(1)]", **QUICK)
+        form.remember(arrival)
         refreshed = [player, *header.parts, *form.turn, *form.offers, *saved.offers]
         for when in (arrival.then, player.started, player.settled):
-            when(refresh, [browser, player, form.prompt], refreshed, **QUICK | {"trigger_mode": "always_last"})
+            when(refresh, [player, form.prompt], refreshed, **latest)
         for when in (arrival.then, player.settled):
-            when(saved.rows, browser, saved.table, **QUICK)
-        if stage.config.loop:
+            when(saved.rows, None, saved.table, **QUICK)
+        player.outdated(header.refresh, None, header.parts, **latest)
+        page.unload(leave)
+        if service.config.loop:
             booth(arrival, header.done, race)
-        add_api(page, stage)
+        add_race_endpoint(service)
     return page
 
 
@@ -77,4 +74,5 @@ def theme() -> gr.Theme:
 
 
 def head() -> str:
-    return f"<style>{assets.style('page.css')}</style><script>{assets.script('page.js')}</script>"
+    scripts = "".join(map(assets.script, ("page.js", "access.js", "tour.js")))
+    return f"<style>{assets.style('page.css')}</style><script>{scripts}</script>"

@@ -5,6 +5,8 @@ from typing import Any
 
 import gradio as gr
 
+from demo.labels import for_page
+
 # For an event whose function returns at once. It skips Gradio's queue, so that Stop never waits behind a crowd.
 # Values arrive as the browser sent them: Gradio's own checks would answer a number out of range with a traceback.
 QUICK: dict[str, Any] = {
@@ -29,8 +31,8 @@ def paragraph(text: str, style: str = "", role: str | None = None) -> str:
     return f'<p class="dr {style}"{f" role={role}" if role else ""}>{html.escape(text)}</p>' if text else ""
 
 
-def problem(text: object) -> str:
-    return paragraph(str(text), "dr-error", "alert")
+def problem(text: str | Exception) -> str:
+    return paragraph(for_page(text), "dr-error", "alert")
 
 
 def progress_bar(fraction: float | None, label: str) -> str:

@@ -6,12 +6,11 @@ from typing import Any
 import gradio as gr
 
 from core.racing.contenders import contender
-from demo.server.jobs import Visit
-from demo.server.records import Replay
-from demo.server.tasks import encode
-from demo.ui import player
+from demo.server.jobs import Done, Visit, encode
+from demo.server.records import shipped
+from demo.server.service import RaceService
 from demo.ui.parts import QUICK, Updates, small_button
-from demo.ui.screen import Screen, shipped
+from demo.ui.player import Cue, cue, explaining
 from demo.view import tour
 from demo.view.events import tour_event
 
@@ -20,8 +19,7 @@ STEPS = [*(duel.title for duel in tour.LESSONS), tour.SUM_UP]
 SHOW_CONTROLS = "cue => [!cue?.tour, !!cue?.tour].map(visible => ({__type__: 'update', visible}))"
 
 
-def tour_buttons(screen: Screen) -> None:
-    stage = screen.stage
+def tour_buttons(service: RaceService, player: gr.HTML) -> None:
     begin = small_button("Take the tour", "dr-take-tour")
     with gr.Row(elem_id="dr-tour", elem_classes="dr-buttons", visible=False) as controls:
         step = gr.Radio(STEPS, value=STEPS[0], label="Step of the tour", container=False, elem_id="dr-tour-steps")
@@ -30,7 +28,7 @@ def tour_buttons(screen: Screen) -> None:
             race = small_button("Race it", "dr-tour-race")
             forward = small_button("Next", "dr-tour-next")
         recorded = gr.Checkbox(
-            label="Recorded", container=False, visible=bool(stage.config.pairs), elem_id="dr-recorded"
+            label="Recorded", container=False, visible=bool(service.config.pairs), elem_id="dr-recorded"
         )
         leave = small_button("Leave the tour", "dr-leave-tour")
     # For each step, the job that last played it. It is kept in the browser, so that a reload costs a talk nothing.
@@ -44,13 +42,13 @@ def tour_buttons(screen: Screen) -> None:
 
     def go(where: Callable[[int], int]) -> Any:
         async def show_step(inputs: Updates, request: gr.Request) -> Updates:
-            visit = screen.visit(request, inputs[screen.browser])
+            visit = service.visit(request)
             place = min(max(where(place_of(inputs)), 0), len(tour.LESSONS))
-            gains = [gain(screen, visit, duel, jobs_of(inputs).get(duel.name)) for duel in tour.LESSONS[:place]]
+            gains = [gain(service, visit, duel, jobs_of(inputs).get(duel.name)) for duel in tour.LESSONS[:place]]
             has_race = place < len(tour.LESSONS)
-            cue = await screen.play(visit, Replay(STEPS[place], [encode(tour_event(gains))], ""))
+            cued = cue(await service.play(visit, Done([encode(tour_event(gains))])))
             return {
-                screen.player: cue | {"tour": True},
+                player: cued | {"tour": True},
                 step: STEPS[place],
                 back: gr.Button(interactive=place > 0),
                 race: gr.Button(interactive=has_race, variant="primary" if has_race else "secondary"),
@@ -60,31 +58,31 @@ def tour_buttons(screen: Screen) -> None:
         return show_step
 
     async def race_step(inputs: Updates, request: gr.Request) -> Updates:
-        visit = screen.visit(request, inputs[screen.browser])
+        visit = service.visit(request)
         duel = tour.LESSONS[min(place_of(inputs), len(tour.LESSONS) - 1)]
-        if inputs[recorded] or not can_race(screen, visit, duel):
-            cue = await screen.play(visit, shipped(duel.file))
+        if inputs[recorded] or not can_race(service, visit, duel):
+            cued = cue(await service.play(visit, shipped(duel.file)))
         else:
-            cue = race_live(screen, visit, duel)
+            cued = race_live(service, visit, duel)
         turned: Updates = {race: gr.Button(variant="secondary"), forward: gr.Button(variant="primary")}
-        return turned | {screen.player: cue | {"tour": True}, played: jobs_of(inputs) | {duel.name: cue["job"]}}
+        return turned | {player: cued | {"tour": True}, played: jobs_of(inputs) | {duel.name: cued["job"]}}
 
-    async def close(inputs: Updates, request: gr.Request) -> player.Cue:
-        await stage.stop(screen.visit(request, inputs[screen.browser]))
-        return player.cue(None)
+    async def close(inputs: Updates, request: gr.Request) -> Cue:
+        await service.stop_races(service.visit(request))
+        return cue(None)
 
-    inputs: set[Any] = {screen.browser, step, recorded, played}
-    outputs = [screen.player, step, back, race, forward]
+    inputs: set[Any] = {step, recorded, played}
+    outputs = [player, step, back, race, forward]
     gr.on([begin.click, step.input], go(lambda place: place), inputs, outputs, **QUICK)
     back.click(go(lambda place: place - 1), inputs, outputs, **QUICK)
     forward.click(go(lambda place: place + 1), inputs, outputs, **QUICK)
-    race.click(screen.explaining(race_step), inputs, [screen.player, race, forward, played], **QUICK)
-    leave.click(close, inputs, screen.player, **QUICK)
-    screen.player.change(None, screen.player, [begin, controls], js=SHOW_CONTROLS)
+    race.click(explaining(player, race_step), inputs, [player, race, forward, played], **QUICK)
+    leave.click(close, inputs, player, **QUICK)
+    player.change(None, player, [begin, controls], js=SHOW_CONTROLS)
 
 
-def can_race(screen: Screen, visit: Visit, duel: tour.Lesson) -> bool:
-    setup = screen.stage.engine.status.setup if screen.stage.config.pairs else None
+def can_race(service: RaceService, visit: Visit, duel: tour.Lesson) -> bool:
+    setup = service.status.setup
     if not setup:
         return False
     recording = tour.recording(duel)
@@ -94,20 +92,19 @@ def can_race(screen: Screen, visit: Visit, duel: tour.Lesson) -> bool:
     return setup.draft is not None or not contender(recording.speculative.contender).drafts
 
 
-def race_live(screen: Screen, visit: Visit, duel: tour.Lesson) -> player.Cue:
+def race_live(service: RaceService, visit: Visit, duel: tour.Lesson) -> Cue:
     """The recording's race again, and not the operator's or the visitor's settings: every tour tells the same story."""
-    recording, most = tour.recording(duel), screen.stage.config.limits.new_tokens
+    recording, most = tour.recording(duel), service.config.limits.new_tokens
     settings = recording.settings.but(max_new_tokens=min(recording.settings.max_new_tokens, most))
     lanes = recording.autoregressive.contender, recording.speculative.contender
-    job = screen.stage.race(visit, recording.prompt, dict(settings) | {"repetition_penalty": None}, *lanes)
-    screen.history.add(job)
-    return player.cue(job)
+    job = service.race(visit, recording.prompt, dict(settings) | {"repetition_penalty": None}, *lanes)
+    return cue(job)
 
 
-def gain(screen: Screen, visit: Visit, duel: tour.Lesson, job: object) -> tour.Speeds:
+def gain(service: RaceService, visit: Visit, duel: tour.Lesson, job: object) -> tour.Speeds:
     """From the job that last played the step, if that was a live race and ran to its end, or else its recording."""
-    entry = screen.history.find(visit, job)
-    record = entry.job.record if entry else None
+    entry = service.history.find(visit, job)
+    record = entry.record if entry else None
     if record and tour.headline(duel, record):
         return tour.speeds(record, recorded=False)
     return tour.speeds(tour.recording(duel), recorded=True)

@@ -6,9 +6,9 @@ import sys
 import time
 from dataclasses import replace
 
-from core import UserError
+from core import Race, UserError
 from core.progress import Progress
-from demo.server.tasks import RaceTask
+from demo.server import worker
 from tests.serving import wait_until
 from tests.toy import wordy_pair
 
@@ -36,8 +36,12 @@ def renamed_pair(report):
     return replace(pair, setup=pair.setup.model_copy(update={"target": target}))
 
 
-class EndlessLoad(RaceTask):
-    def run(self, pair, worker):
-        while True:
-            worker.report(Progress("Converting"))
+def endlessly_loading_fp16(report):
+    def race(pair, *asked, baseline, report, **options):
+        while baseline == "fp16":
+            report(Progress("Converting"))
             time.sleep(0.01)
+        return Race(pair, *asked, baseline=baseline, report=report, **options)
+
+    worker.Race = race
+    return wordy_pair()

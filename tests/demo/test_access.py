@@ -27,7 +27,7 @@ def test_the_first_address_printed_makes_the_presenter_and_nothing_else_does(cap
         print_links(server.config, server)
         presenter = Visitor(re.search(r"http\S+", capsys.readouterr().out)[0])
         presenter.get(other.config.presenter_link(other.url))  # one browser, two servers on one machine
-        assert presenter.is_presenter() and other.stage.access.is_presenter(dict(presenter.cookies))
+        assert presenter.is_presenter() and other.service.access.is_presenter(dict(presenter.cookies))
         with Proxy(server.config.port, announced=False) as proxy:
             for visitor in (Visitor(server.url), Visitor(proxy.url), Visitor(f"{server.url}?presenter={SECRET}")):
                 assert not visitor.is_presenter()
@@ -38,12 +38,12 @@ def test_the_first_address_printed_makes_the_presenter_and_nothing_else_does(cap
 
 def test_a_booths_browser_is_a_visitor_and_only_its_loop_is_watched():
     with toy_server(loop=True) as server:
-        room, booth, phone = server.stage.room, Visitor(server.url, SECRET).wait_for_models(), Visitor(server.url)
+        room, booth, phone = server.service.room, Visitor(server.url, SECRET).wait_for_models(), Visitor(server.url)
 
         def play_next(visitor):
-            job = server.stage.recent.get(visitor.press("dr-player", "idle")["value"]["job"])
+            job = server.service.history.get(visitor.press("dr-player", "idle")["value"]["job"])
             wait_until(lambda: job.events)
-            server.stage.abandon(job)
+            server.service.queue.stop(job)
             return job
 
         play_next(phone)
@@ -53,9 +53,9 @@ def test_a_booths_browser_is_a_visitor_and_only_its_loop_is_watched():
         for button in ("dr-sample", "dr-tour-race", "dr-tour-next", "dr-new"):
             booth.press(button)
         assert room.on_air.job is looped and not looped.urgent
-        assert not server.stage.access.is_presenter(dict(booth.cookies))
+        assert not server.service.access.is_presenter(dict(booth.cookies))
         with pytest.raises(UserError, match="A booth has none"):
-            server.stage.require_presenter(Visit("booth"))
+            server.service.require_presenter(Visit("booth"))
         assert "only the presenter may load" in booth.race(baseline="fp16")["message"]
 
 

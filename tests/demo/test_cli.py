@@ -15,7 +15,7 @@ from demo.cli import race as race_command
 from demo.cli import terminal
 from demo.cli.commands import app
 from demo.server.config import Config
-from demo.ui.conversation import Conversation
+from demo.ui.conversation import settings_of
 from demo.ui.settings import SettingsPanel
 from tests.cli import draftrace
 from tests.serving import ROOT
@@ -50,7 +50,7 @@ def raced(monkeypatch):
 def from_the_page(**typed):
     with gr.Blocks():
         panel = SettingsPanel(Config({}))
-    return Settings.parse(**Conversation((), "x", panel.defaults | typed).as_race()[1])
+    return Settings.parse(**settings_of(panel.defaults | typed))
 
 
 def test_a_flag_a_variable_and_the_page_read_stop_texts_alike(raced, monkeypatch):

@@ -13,17 +13,16 @@ import pytest
 from core import Settings, UserError
 from core.conversation import as_messages
 from core.prompts import Prompt
-from demo.server import engine, files, room, routes
+from demo.server import files, history, job_queue, routes
 from demo.server.config import Limits
-from demo.server.engine import EngineClient
 from demo.server.file_worker import MOST_PENDING, FileWorker
 from demo.server.files import Files
-from demo.server.jobs import BusyError, Job, Visit
+from demo.server.job_queue import JobQueue
+from demo.server.jobs import BusyError, Job, RaceRequest, Visit
 from demo.server.quota import Quota
-from demo.server.tasks import RaceTask
-from tests.demo.loaders import EndlessLoad
+from tests.demo.loaders import endlessly_loading_fp16
 from tests.serving import Visitor, toy_server, until_event, wait_until
-from tests.toy import made_up_record, wordy_pair
+from tests.toy import made_up_record
 
 LONG = {"max_new_tokens": 4000}  # a race that outlasts any test
 
@@ -58,15 +57,15 @@ def test_unread_races_lose_their_places_and_read_ones_keep_theirs(server, visit,
     reader, asleep, queued = visit(), visit(), visit()
     with ThreadPoolExecutor(2) as pool:
         reading = pool.submit(reader.race, **LONG)
-        wait_until(lambda: server.stage.engine._running)
+        wait_until(lambda: server.service.queue._running)
         monkeypatch.setattr(routes, "QUEUED_STREAM_SECONDS", 0.2)
         waiting = pool.submit(queued.race, max_new_tokens=2)
-        wait_until(lambda: server.stage.engine._waiting)
-        job = server.stage.recent.get(asleep.run(**LONG)["value"]["job"])
+        wait_until(lambda: server.service.queue._waiting)
+        job = server.service.history.get(asleep.run(**LONG)["value"]["job"])
         with asleep.stream("GET", "draftrace/follow", params={"job": job.id}):  # open, and never read
             assert "queue is full, with 2 races waiting" in visit().race()["message"]
-            monkeypatch.setattr(engine, "UNREAD_SECONDS", 2)
-            monkeypatch.setattr(engine, "RELOAD_SECONDS", 0.5)
+            monkeypatch.setattr(job_queue, "UNREAD_SECONDS", 2)
+            monkeypatch.setattr(job_queue, "RELOAD_SECONDS", 0.5)
             wait_until(lambda: job.done, 30)
         assert "Nobody was reading" in job.problem and not reading.done()
         reader.stop()
@@ -74,18 +73,18 @@ def test_unread_races_lose_their_places_and_read_ones_keep_theirs(server, visit,
 
 
 def test_gradio_drops_the_calls_of_a_client_that_never_reads(server, visit, monkeypatch):
-    monkeypatch.setattr(engine, "UNREAD_SECONDS", 1)
+    monkeypatch.setattr(job_queue, "UNREAD_SECONDS", 1)
     client = visit()
     race = next(event["id"] for event in client.layout["dependencies"] if event["api_name"] == "race")
     call = {"fn_index": race, "data": ["x", LONG, None, None], "session_hash": client.tab}
     client.post("gradio_api/queue/join", json=call)
-    job = wait_until(lambda: server.stage.engine._running)
+    job = wait_until(lambda: server.service.queue._running)
     wait_until(lambda: job.done, 30)
     assert job.record.stopped and client.tab not in server._page._queue.pending_messages_per_session
 
 
 def experiment(server, name, prompts):
-    return server.stage.experiment(Visit("lab", presenter=True), name, [Prompt(text) for text in prompts], 8)
+    return server.service.experiment(Visit("lab", presenter=True), name, [Prompt(text) for text in prompts], 8)
 
 
 def test_the_lab_gets_into_a_full_queue_and_the_presenters_race_waits_for_it(server, visit):
@@ -101,24 +100,24 @@ def test_the_lab_gets_into_a_full_queue_and_the_presenters_race_waits_for_it(ser
 
 
 def test_a_frozen_engine_blocks_no_route_and_is_restarted(server, visit, monkeypatch):
-    presenter, frozen = visit("s3cret"), psutil.Process(server.stage.engine.pid)
+    presenter, frozen = visit("s3cret"), psutil.Process(server.service.queue.pid)
     frozen.suspend()
     job = experiment(server, "sweep", [f"{number} {'x' * 100_000}" for number in range(4)])  # more than a pipe holds
-    assert server.stage.engine._running is job and "ready" in presenter.header()
-    monkeypatch.setattr(server.stage.engine, "_silence_limit", 0)
+    assert server.service.queue._running is job and "ready" in presenter.header()
+    monkeypatch.setattr(server.service.queue, "_silence_limit", 0)
     assert wait_until(lambda: job.done) and "stopped answering" in job.problem
     assert presenter.race(max_new_tokens=2)["type"] == "end" and not frozen.is_running()
 
 
 def test_the_presenter_races_and_opens_files_while_a_visitors_file_never_ends(server, visit):
-    stage, presenter, record = server.stage, visit("s3cret"), made_up_record().to_json()
+    service, presenter, record = server.service, visit("s3cret"), made_up_record().to_json()
     loop = server._uvicorn.servers[0].get_loop()
-    stuck = [stage.offload(Visit("visitor"), partial(time.sleep, 600)) for _ in range(MOST_PENDING)]
+    stuck = [service.offload(Visit("visitor"), partial(time.sleep, 600)) for _ in range(MOST_PENDING)]
     orders = [asyncio.run_coroutine_threadsafe(order, loop) for order in stuck]
     assert "busy with other files" in visit().open_file(record)
     assert list(presenter.follow(presenter.open_file(record)["job"]))[-1]["type"] == "end"
     assert presenter.race(max_new_tokens=2)["type"] == "end" and not any(order.done() for order in orders)
-    stage.leave(Visit("visitor"))
+    service.leave(Visit("visitor"))
     assert all("connection was lost" in str(order.exception(30)) for order in orders)
     assert visit().open_file(record)["job"]
 
@@ -141,12 +140,12 @@ def test_a_broken_terminal_holds_up_no_race_and_stop_ends_a_duels_conversion():
     def announce(_):
         raise BrokenPipeError
 
-    def job(kind):
-        task = kind(as_messages("x"), Settings(max_new_tokens=2), "plain", "speculative", "me", frozenset())
-        return Job(task, Visit(kind.__name__), urgent=kind is EndlessLoad)
+    def job(name):
+        asked = RaceRequest(as_messages("x"), Settings(max_new_tokens=2), name, "speculative", trusted={name})
+        return Job(Visit(name), asked, urgent=name == "fp16")
 
-    loading, race = job(EndlessLoad), job(RaceTask)
-    with closing(EngineClient(wordy_pair, 2, announce)) as running:
+    loading, race = job("fp16"), job("plain")
+    with closing(JobQueue(endlessly_loading_fp16, 2, announce)) as running:
         running.submit(loading)
         wait_until(lambda: loading.events)
         running.submit(race)
@@ -157,11 +156,11 @@ def test_a_broken_terminal_holds_up_no_race_and_stop_ends_a_duels_conversion():
 
 def test_visitors_cannot_push_out_the_presenters_files_or_races(monkeypatch):
     monkeypatch.setattr(files, "FILES", Quota(5))
-    monkeypatch.setattr(room, "RECENT", Quota(100, 50))
-    store, recent = Files(100), room.RecentJobs()
+    monkeypatch.setattr(history, "MOST_BYTES", 5 * history.LEAST_BYTES)
+    store, recent = Files(100), history.History()
 
     def add(presenter):
-        job = Job(None, Visit("a", presenter), done=True, record_json="x" * 10)
+        job = Job(Visit("a", presenter), done=True, record_json="x" * 10)
         return store.save("../race.json", b"{}", presenter), recent.add(job)
 
     (own_file, own_job), theirs = add(presenter=True), [add(presenter=False) for _ in range(20)]

@@ -17,7 +17,7 @@ from gradio_client.exceptions import AppError
 
 from core import Record, Settings, UserError, race
 from core.prompts import Prompt
-from demo.server import engine
+from demo.server import job_queue
 from demo.server.config import Limits
 from demo.server.jobs import Visit
 from demo.ui.lab import LabTab
@@ -105,7 +105,7 @@ def test_a_closed_tab_frees_the_engine_unless_the_room_is_watching(visit):
 def test_a_reloaded_tab_keeps_its_place_holds_nobody_up_and_can_stop_its_race(server, visit):
     first, reloading, behind = visit(), visit(), visit()
     until_event(running := first.start(**LONG), "step")
-    job = server.stage.recent.get(reloading.run("mine", **LONG)["value"]["job"])
+    job = server.service.history.get(reloading.run("mine", **LONG)["value"]["job"])
     next(later := behind.start("behind", max_new_tokens=2))
     reloading.leave()
     wait_until(lambda: job.tab_closed)
@@ -134,25 +134,25 @@ def test_a_dead_engine_restarts_and_the_queue_keeps_its_places(server, visit):
     running, waiting = visit().start(**LONG), visit().start("next", max_new_tokens=5)
     until_event(running, "step")
     next(waiting)
-    psutil.Process(server.stage.engine.pid).kill()
-    assert "engine process died" in list(running)[-1]["message"]
+    psutil.Process(server.service.queue.pid).kill()
+    assert "worker process died" in list(running)[-1]["message"]
     assert text_of(list(waiting)[-1]) == expected("next", 5)
 
 
 def test_only_the_presenter_switches_pairs_or_starts_experiments(server, visit):
-    stage, visitor, presenter, old = server.stage, visit("wrong"), visit("s3cret"), server.stage.engine.pid
+    service, visitor, presenter, old = server.service, visit("wrong"), visit("s3cret"), server.service.queue.pid
     assert "Only the presenter" in switch(visitor, "other") and "offers only" in switch(presenter, "someone/model")
     with pytest.raises(UserError, match="open the secret link"):
-        stage.experiment(Visit("visitor"), "sweep", [Prompt("x")], 8)
+        service.experiment(Visit("visitor"), "sweep", [Prompt("x")], 8)
     switch(presenter, "other")
     assert "another-target" in presenter.wait_for_models().header() and not psutil.pid_exists(old)
     assert visitor.race(max_new_tokens=2)["type"] == "end"
 
 
 def test_an_experiment_can_be_stopped(server):
-    job = server.stage.experiment(Visit("lab", presenter=True), "sweep", [Prompt("x")], 4000)
+    job = server.service.experiment(Visit("lab", presenter=True), "sweep", [Prompt("x")], 4000)
     wait_until(lambda: job.events)
-    server.stage.abandon(job)
+    server.service.queue.stop(job)
     assert wait_until(lambda: job.done) and job.problem == "The experiment was stopped."
 
 
@@ -218,7 +218,7 @@ def test_four_calls_of_one_client_give_four_records_and_an_interrupted_call_says
         assert (duel["messages"], duel["speculative"]["text"]) == (TALK, expected(TALK, 9))
         assert (duel["autoregressive"]["contender"], duel["speculative"]["contender"]) == ("paper", "lookup")
         call = client.submit("long", LONG, api_name="/race")
-        wait_until(lambda: server.stage.engine._running)
+        wait_until(lambda: server.service.queue._running)
         visit("s3cret").race(max_new_tokens=2)
         with pytest.raises(AppError, match="presenter started a race"):
             call.result()
@@ -233,12 +233,12 @@ def test_a_follow_up_reuses_its_own_visitors_cache_until_they_leave(server, visi
         return record["autoregressive"]["reused"], record["speculative"]["reused"]
 
     ada, other, presenter = visit(), visit(), visit("s3cret")
-    presenter.tab = ada.tab
+    presenter.cookies["draftrace-browser"] = name = ada.cookies["draftrace-browser"]
     assert reused(ada) == reused(other) == reused(presenter) == (0, 0)
     assert reused(ada) == (32, 32)
-    monkeypatch.setattr(engine, "RELOAD_SECONDS", 0)
-    server.stage.leave(Visit(ada.tab))
-    wait_until(lambda: Visit(ada.tab).owner not in server.stage.engine._cached)
+    monkeypatch.setattr(job_queue, "RELOAD_SECONDS", 0)
+    server.service.leave(Visit(ada.tab))
+    wait_until(lambda: Visit(ada.tab, browser=name).owner not in server.service.queue._cached)
     assert reused(ada) == (0, 0) and min(reused(other)) > 0
 
 
@@ -261,7 +261,9 @@ def test_stop_gives_the_room_one_verdict(server, visit, tokens):
         list(events)
     with closing(visit().events("watch/events")) as watching:
         until_event(watching, "step")
-        stopped = asyncio.run(server.stage.stop(Visit(presenter.tab, presenter=True), seen)).end
+        job = server.service.history.get(presenter.props["dr-player"]["value"]["job"])
+        asyncio.run(server.service.stop(job, seen))
+        stopped = json.loads(job.events[-1])
         assert next(event for event in watching if "until" in event) == stopped
     assert 0 < len(stopped["record"]["autoregressive"]["token_ids"]) < 30
 
@@ -285,9 +287,9 @@ def test_only_the_presenters_replay_reaches_the_room(server, visit):
     with closing(visit().events("watch/events")) as watching:
         assert not until_event(watching, "start")["replay"]
         for tab in (visitor, presenter):
-            shown = server.stage.room.on_air
+            shown = server.service.room.on_air
             tab.post("draftrace/replay", params={"job": tab.props["dr-player"]["value"]["job"]})
-            assert (server.stage.room.on_air is shown) == (tab is visitor)
+            assert (server.service.room.on_air is shown) == (tab is visitor)
         again = until_event(watching, "start")
         assert (again["prompt"], again["replay"]) == ("on stage", True)
 
@@ -301,16 +303,16 @@ def test_a_wrong_link_gets_a_page_that_says_what_to_do(visit):
 def test_the_lab_keeps_the_operators_settings(server, monkeypatch):
     given = Settings(system="Be brief.", raw=True, temperature=0.5, stop=["z"], seed=3, think=True, exact=False)
     monkeypatch.setattr(server.config, "defaults", given)
-    job = server.stage.experiment(Visit("lab", presenter=True), "sweep", [Prompt("x")], 8)
-    server.stage.abandon(job)
-    assert job.task.settings == given.but(max_new_tokens=8)
+    job = server.service.experiment(Visit("lab", presenter=True), "sweep", [Prompt("x")], 8)
+    server.service.queue.stop(job)
+    assert job.request.settings == given.but(max_new_tokens=8)
 
 
 def test_a_labs_result_keeps_the_names_of_its_own_models_after_a_switch_of_pairs(server, visit):
     presenter = visit("s3cret")
     request = SimpleNamespace(cookies=presenter.cookies, session_hash="tab")
     with gr.Blocks() as page, gr.Tabs():
-        lab = LabTab(page, server.stage)
+        lab = LabTab(page, server.service)
 
     def heading():
         wait_until(lambda: lab.experiments[-1].job.done)
@@ -319,7 +321,7 @@ def test_a_labs_result_keeps_the_names_of_its_own_models_after_a_switch_of_pairs
     assert "has changed the prompts" in asyncio.run(lab.run("sweep", "gone.csv", "", 1, 2, request))[lab.refusal]
     names = {"toy": "toy-target", "other": "another-target"}
     for _ in names:
-        (old, new) = sorted(names, key=lambda pair: pair != server.stage.pair)
+        (old, new) = sorted(names, key=lambda pair: pair != server.service.pair)
         asyncio.run(lab.run("sweep", lab.source, "", 1, 2, request))
         assert names[old] in heading()
         switch(presenter, new)
@@ -337,18 +339,18 @@ def test_a_program_is_a_visitor_unless_it_brings_the_presenters_cookie(server, m
 
 
 def test_new_conversation_clears_the_room_and_keeps_a_waiting_race_off_the_air(server, visit):
-    stage = server.stage
+    service = server.service
     tab, reloaded = (Visit(name, presenter=True, browser="same") for name in ("tab", "reloaded"))
     visit("s3cret").race("on stage", max_new_tokens=2)
     with closing(visit().events("watch/events")) as watching:
         shown = until_event(watching, "start")["broadcast"]
         until_event(watching, "end")
-        stage.start_over(Visit("visitor"))
-        assert stage.room.on_air
-        job = stage.race(tab, "not yet begun", LONG)
-        stage.start_over(reloaded)
+        asyncio.run(service.start_over(Visit("visitor")))
+        assert service.room.on_air
+        job = service.race(tab, "not yet begun", LONG)
+        asyncio.run(service.start_over(reloaded))
         assert until_event(watching, "cleared")
     wait_until(lambda: job.done)
     with closing(visit().events("watch/events", broadcast=shown)) as was_asleep:
         assert next(was_asleep) == {"type": "cleared"}
-    assert stage.room.on_air is None
+    assert service.room.on_air is None

@@ -10,14 +10,15 @@ import pytest
 from core import UserError
 from core.models.loading import load_spec
 from core.models.spec import PairSpec
+from demo.labels import for_page
 from demo.launch import Server
 from demo.server import network
 from demo.server.config import Config
-from demo.server.engine import EngineClient
+from demo.server.job_queue import JobQueue
 from demo.server.worker import why_not_loaded
 from tests.demo.loaders import fail, tell_proxies
 from tests.proxy import Proxy
-from tests.serving import Visitor, free_port, toy_server, wait_until
+from tests.serving import SECRET, Visitor, free_port, toy_server, wait_until
 
 
 def test_it_starts_behind_a_proxy_which_downloads_still_use(monkeypatch):
@@ -28,7 +29,7 @@ def test_it_starts_behind_a_proxy_which_downloads_still_use(monkeypatch):
         monkeypatch.setenv("ALL_PROXY", proxy.url.replace("http", "socks5"))
         before = dict(os.environ)
         with toy_server(pairs={"toy": tell_proxies}) as server:
-            assert f"{proxy.url}, except for None" in Visitor(server.url).wait_for_models().header()
+            assert f"{proxy.url}, except for None" in Visitor(server.url, SECRET).wait_for_models().header()
     assert {name for name in os.environ.keys() - before.keys() if "proxy" in name.lower()} == set()
 
 
@@ -42,11 +43,13 @@ def test_it_serves_on_ipv6_and_on_every_address_means_ipv4_too(monkeypatch, host
             assert Visitor(f"http://{address}:{server.config.port}/").get("/").status_code == 200
 
 
-def test_an_unknown_model_is_explained_in_the_page_and_a_bad_address_in_the_terminal():
+def test_an_unknown_model_is_explained_to_the_presenter_alone_and_a_bad_address_in_the_terminal():
     with toy_server(pairs={"bad": partial(load_spec, PairSpec("./no such model"))}) as server:
-        visitor = Visitor(server.url).wait_for_models()
-        assert "neither a folder nor a Hub id" in visitor.header()
-        assert "neither a folder nor a Hub id" in visitor.race()["message"]
+        presenter, visitor = Visitor(server.url, SECRET).wait_for_models(), Visitor(server.url)
+        for said in (presenter.header(), presenter.race()["message"]):
+            assert "neither a folder nor a Hub id" in said
+        for said in (visitor.header(), visitor.race()["message"], visitor.call("x")):
+            assert "could not be loaded" in said and "no such model" not in said
         with pytest.raises(UserError, match="Choose another --port"):
             Server(Config({}, port=server.config.port))
     with pytest.raises(UserError, match="Choose another --host"):
@@ -64,9 +67,9 @@ def test_an_unknown_model_is_explained_in_the_page_and_a_bad_address_in_the_term
     ],
 )
 def test_a_failed_load_is_blamed_on_memory_only_with_a_sign_of_it(capfd, how, said):
-    with closing(EngineClient(partial(fail, how), 1)) as engine:
+    with closing(JobQueue(partial(fail, how), 1)) as engine:
         wait_until(lambda: engine.status.state == "failed")
-    message = engine.status.message
+    message = for_page(engine.status.message)
     assert said in message and ("memory" in message) == ("--pair quick" in message) == (how == "SIGKILL")
     assert "Traceback" not in capfd.readouterr().err
 

@@ -73,6 +73,6 @@ def test_a_losing_race_that_wins_is_not_recorded():
 
 def test_the_time_of_a_pass_is_this_machines_once_it_is_measured():
     costs = [1 + row / 4 for row in range(17)]
-    screen = mock.Mock(**{"stage.engine.status.setup": SETUP.model_copy(update={"pass_costs": costs})})
-    shown, said = pass_costs(screen)
+    service = mock.Mock(**{"status.setup": SETUP.model_copy(update={"pass_costs": costs})})
+    shown, said = pass_costs(service)
     assert shown == costs and "17 take 5.0. Timed on this machine" in said

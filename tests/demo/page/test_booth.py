@@ -17,7 +17,7 @@ def test_the_booth_plays_for_the_room_gives_way_to_a_visitor_and_forgets(page, p
     examples = [Prompt(HOSTILE, HOSTILE), *(Prompt(f"Example {number}") for number in range(2, 8))]
     options = {"title": HOSTILE, "examples": examples, "defaults": Settings(max_new_tokens=8)}
     with toy_server(loop=True, **options) as server:
-        wait_until(lambda: server.stage.engine.status.state == "ready")
+        wait_until(lambda: server.service.status.state == "ready")
         phone = open_app(pages(), server.url)
         page.clock.install()
         open_app(page, presenting(server))
@@ -41,7 +41,7 @@ def test_the_booth_plays_for_the_room_gives_way_to_a_visitor_and_forgets(page, p
         page.click("#dr-follow")
         finish(page, "More of it")
         rows(page, 3)
-        assert server.stage.room.on_air.job.task.messages[0].content == "Example 2"
+        assert server.service.room.on_air.job.request.messages[0].content == "Example 2"
         expect(page.get_by_role("tab", name="Lab")).to_be_hidden()
         page.fill("#dr-input textarea", "Half a thought")
         page.get_by_role("tab", name="How it works").click()
@@ -59,11 +59,11 @@ def test_the_booth_plays_for_the_room_gives_way_to_a_visitor_and_forgets(page, p
                 assert trace not in page.text_content("body") + boxes
             assert page.locator("body.dark, body.dr-stage, #dr-done:visible").count() == 0
 
-        first = server.stage.room.on_air.job.visit.owner
+        first = server.service.room.on_air.job.visit.owner
         with page.expect_navigation():
             page.clock.fast_forward(32_000)
         left_nothing()
-        second = server.stage.room.on_air.job.visit.owner
+        second = server.service.room.on_air.job.visit.owner
 
         page.click("#dr-theme")
         page.click("#dr-large")
@@ -72,6 +72,6 @@ def test_the_booth_plays_for_the_room_gives_way_to_a_visitor_and_forgets(page, p
         with page.expect_navigation():
             page.click("#dr-done")
         left_nothing()
-        assert len({first, second, server.stage.room.on_air.job.visit.owner}) == 3
+        assert len({first, second, server.service.room.on_air.job.visit.owner}) == 3
         assert texts(phone) == ["", ""] and phone.is_hidden("#dr-done")  # only the page that has the secret loops
         expect(phone.locator("#dr-role")).to_contain_text("For the booth's own screen")

@@ -96,7 +96,12 @@ def test_a_reload_a_row_a_file_and_a_link_each_restore_all_of_a_conversation(pag
     expect(page.locator("#dr-follow")).to_be_hidden()
     open_app(page, server.url)
     rows(page, 3)
-    assert page.text_content("#dr-prompt") == "" and "changed" not in page.text_content("#dr-settings > button")
+    assert page.text_content("#dr-prompt") == ""
+    expect(page.locator("#dr-settings > button")).to_contain_text("5 changed")
+    page.click("#dr-settings > button")
+    page.click("#dr-reset")
+    expect(page.locator("#dr-settings > button")).not_to_contain_text("changed")
+    page.click("#dr-settings > button")
     page.locator("#dr-table [role=gridcell]").nth(1).click()
     finish(page, "Why?")
     page.locator("#dr-table [role=gridcell]").nth(9).click()
@@ -118,7 +123,7 @@ def test_a_reload_a_row_a_file_and_a_link_each_restore_all_of_a_conversation(pag
     assert (said(again), again.settings) == (said(third), third.settings) and is_unharmed(other)
 
     open_app(other, f"{server.url}?prompt=Afresh&k=99&max_new_tokens=3")
-    expect(other.locator("#dr-notice")).to_contain_text("can't use the link's k")
+    expect(other.locator("#dr-notice")).to_contain_text("can't use the link's “K,")
     afresh = enter(other, "Afresh")
     assert said(afresh) == ["Afresh"] and afresh.settings == Settings(max_new_tokens=3, repetition_penalty=1)
 
@@ -139,7 +144,7 @@ def test_a_turn_that_got_no_answer_is_sent_again_and_a_prediction_stays_with_its
     assert first.settings.prediction == page.input_value(PREDICTION) and first.settings.prediction in prompt
     link = copy_link(page)
 
-    busy = server.stage.experiment(Visit("stage", presenter=True), "sweep", [Prompt("x")] * 100, 1024)
+    busy = server.service.experiment(Visit("stage", presenter=True), "sweep", [Prompt("x")] * 100, 1024)
     try:
         follow_up(page, "Waiting")
         expect(page.locator(PREDICTION)).to_be_hidden()
@@ -154,7 +159,7 @@ def test_a_turn_that_got_no_answer_is_sent_again_and_a_prediction_stays_with_its
         expect(page.locator("#dr-notice")).to_contain_text("its prompt is back in the box")
         expect(page.locator(BOX)).to_have_value("Waiting")
     finally:
-        server.stage.abandon(busy)
+        server.service.queue.stop(busy)
     second = enter(page, "Waiting")
     assert said(second) == [prompt, first.speculative.text, "Waiting"] and not second.settings.prediction
     assert [row[0] for row in rows(page, 2)] == ["2", "1"]
@@ -188,7 +193,7 @@ def test_on_a_phone_files_and_their_faults_appear_where_the_visitor_looks(pages,
     )
     open_record(page, record)
     finish(page, HOSTILE)
-    expect(page.locator("#dr-notice")).to_contain_text("can't use the file's max_new_tokens")
+    expect(page.locator("#dr-notice")).to_contain_text("can't use the file's “Max new tokens”")
     assert texts(page) == [HOSTILE * 7] * 2 and not out_of_view(page, ".dr-pane")
     page.locator(".dr-token").last.hover()
     expect(page.locator(".dr-inspector")).to_contain_text("<img src=x")

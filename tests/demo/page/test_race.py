@@ -21,7 +21,7 @@ def test_a_race_streams_and_stops_and_every_race_that_was_measured_is_kept(page,
     early = wait_until(lambda: all(now := texts(page)) and now)
     wait_until(lambda: all(len(now) > len(then) + 20 for now, then in zip(texts(page), early, strict=True)))
     wait_until(lambda: min(points(page, "progress") + points(page, "rounds"), default=0) > 2)
-    assert page.locator(".dr-pane[data-phase=writing]").count() == 2
+    assert page.locator(".dr-pane[data-phase=decode]").count() == 2
     assert page.locator(".dr-stepper .dr-chip").count() > 1
     page.click("#dr-stop")
     expect(page.locator(".dr-headline")).to_contain_text("Stopped")
@@ -38,7 +38,7 @@ def test_a_race_streams_and_stops_and_every_race_that_was_measured_is_kept(page,
     wait_until(lambda: all(texts(page)))
     click(page, "Math")
     expect(page.locator("#dr-prompt")).to_contain_text("muffins")
-    assert [row[1] for row in rows(page, 3) if "stopped" in row[4]] == ["third", "second", "first"]
+    assert [row[1] for row in rows(page, 3) if "stopped" in row[2]] == ["third", "second", "first"]
     wait_until(lambda: all(texts(page)))
     page.click("#dr-stop")
     rows(page, 4)
@@ -70,7 +70,7 @@ def test_before_the_first_token_a_recording_keeps_its_label_and_stop_makes_no_cl
 
         visitor = open_app(pages(), f"{server.url}?max_new_tokens=1000")
         choose(page, "Model pair", "other")
-        wait_until(lambda: server.stage.pair == "other")
+        wait_until(lambda: server.service.pair == "other")
         run(visitor, "x")
         expect(visitor.locator("#dr-engine")).to_contain_text("another-target")
         assert visitor.is_visible("#dr-stop")

@@ -29,11 +29,11 @@ def test_only_the_presenter_is_watched_and_new_conversation_clears_the_room(page
         expect(visitor.get_by_role("tab", name="Lab")).to_be_hidden()
         visitor.click("#dr-new")
         expect(visitor.locator("#dr-prompt")).to_be_empty()
-    assert server.stage.room.on_air.job.record.prompt == watcher.text_content("#dr-prompt") == "On stage"
+    assert server.service.room.on_air.job.record.prompt == watcher.text_content("#dr-prompt") == "On stage"
 
     presenter.click("#dr-new")
     expect(watcher.locator(".dr-status")).to_contain_text("Waiting for the presenter")
     assert "On stage" not in watcher.content() and answer not in watcher.text_content("main")
-    assert texts(watcher) == ["", ""] and server.stage.room.on_air is None
+    assert texts(watcher) == ["", ""] and server.service.room.on_air is None
     run(presenter, "Next")
     finish(watcher, "Next")

@@ -70,7 +70,7 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
             expect_idea(each, duel, "ended")
             expect(each.locator(".dr-headline")).to_contain_text(duel.subject)
         wait_until(lambda: not out_of_view(page, ".dr-idea", ".dr-headline", "#dr-tour-next"), 20)
-        live[duel] = server.stage.room.on_air.job.record
+        live[duel] = server.service.room.on_air.job.record
 
     click(page, "Back")
     page.get_by_label("Recorded").check()
@@ -130,7 +130,7 @@ def test_how_it_works_follows_the_last_race_and_plays_one_that_loses(pages, serv
     run(page, "x")
     page.get_by_role("tab", name="How it works").click()
     finish(page, "x")
-    record = server.stage.room.on_air.job.record
+    record = server.service.room.on_air.job.record
     expect(chart).to_contain_text(f"Your last race: {record.decode_speedup:.2f}×")
     labels = chart.locator(".legendtext, .modebar:visible")
     assert labels.count() == 2 and not overlapping(labels)

@@ -157,8 +157,8 @@ def test_a_late_phone_joins_where_the_room_is_and_is_told_when_the_engine_dies(p
         phone.goto(room.watch_url)
         expect(phone.locator(".dr-badge")).to_have_text("Live")
         assert shown(phone) >= first_second > 0
-        psutil.Process(room.server.stage.engine.pid).kill()
-        expect(phone.locator(".dr-status")).to_contain_text("engine process died")
+        psutil.Process(room.server.service.queue.pid).kill()
+        expect(phone.locator(".dr-status")).to_contain_text("worker process died")
         expect(phone.locator(".dr-status")).to_be_in_viewport()
         expect(phone.locator(".dr-headline")).to_contain_text("broken off")
 
@@ -175,7 +175,7 @@ def test_a_queued_phone_sees_its_place_and_keeps_it_over_a_reload(pages, room):
         assert texts(phone) == ["", ""]
         with ThreadPoolExecutor(1) as pool:
             behind = pool.submit(other.race, max_new_tokens=2)
-            wait_until(lambda: len(room.server.stage.engine._waiting) == 2)
+            wait_until(lambda: len(room.server.service.queue._waiting) == 2)
             phone.reload()
             expect(phone.locator(".dr-queued .dr-status")).to_contain_text("number 1 in the queue")
             presenter.stop()

@@ -1,4 +1,4 @@
-"""The server's side of the engine process: a bounded priority queue, and the supervision that keeps it alive.
+"""A bounded priority queue of jobs for the worker process, and the supervision that keeps that process alive.
 
 The queue lives here and not in the process, so that those who wait keep their places if it dies.
 No method but `close` waits for the process.
@@ -9,15 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from core import UserError
-from core.models.setup import Setup
+from core.errors import Message
 from core.process import Child, ChildDiedError
-from core.progress import Progress
-from demo.server.jobs import BusyError, Job, Visit
-from demo.server.tasks import Done, Stop
-from demo.server.worker import FREE_MEMORY, TRY_AGAIN, Forget, FromWorker, JobEvent, Loader, serve
+from demo.server.jobs import BusyError, Done, Job, Visit
+from demo.server.worker import FREE_MEMORY, TRY_AGAIN, Forget, FromWorker, JobEvent, Loader, Status, Stop, serve
 from demo.view.wording import count
 
 # Time is counted in ticks and not read off a clock, so a laptop that wakes from sleep finds nothing overdue.
@@ -27,14 +24,10 @@ SILENT_LOADING_SECONDS = 240.0  # but not from within the library calls that loa
 UNREAD_SECONDS = 10.0  # after which a visitor's race is stopped, or passed over in the queue
 RELOAD_SECONDS = 30.0  # for which their place and their KV cache are kept, in case the tab comes back
 IDLE_SECONDS = 1800.0  # after which a visit that never said goodbye is taken to have left
-
-
-@dataclass(frozen=True)
-class Status:
-    state: Literal["loading", "ready", "failed"]
-    message: str
-    fraction: float | None = None
-    setup: Setup | None = None
+FOR_VISITORS = {  # in place of a status's message
+    "loading": "Loading the models",
+    "failed": "The models could not be loaded. The presenter's page and the server's terminal say why.",
+}
 
 
 @dataclass
@@ -45,10 +38,10 @@ class CacheExpiry:
     seconds_left: float = IDLE_SECONDS
 
 
-class EngineClient:
+class JobQueue:
     def __init__(
         self,
-        load: Loader,
+        load: Loader | None,  # None: there are no models, and no process
         queue_size: int,
         announce: Callable[[Status], None] = lambda _: None,
         put_on_air: Callable[[Job], None] = lambda _: None,
@@ -59,24 +52,34 @@ class EngineClient:
         self._waiting: list[Job] = []
         self._running: Job | None = None
         self._cached: dict[str, CacheExpiry] = {}  # by owner
-        self._set(Status("loading", "Starting the engine"))
-        self._start()  # at once, so that it inherits the environment as it is now, with the user's proxies
-        self._supervisor = threading.Thread(target=self._supervise, daemon=True)
-        self._supervisor.start()
-        threading.Thread(target=self._enforce_timeouts, daemon=True).start()
+        self.status = Status("replay", "Replaying a recording. No models are loaded.")
+        if load:
+            self._set(Status("loading", "Starting the worker process"))
+            self._start()  # at once, so that it inherits the environment as it is now, with the user's proxies
+            self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+            self._supervisor.start()
+            threading.Thread(target=self._enforce_timeouts, daemon=True).start()
 
     @property
     def pid(self) -> int | None:
         return self._child.pid
 
+    def status_for(self, visit: Visit) -> str:
+        status = self.status
+        return status.message if visit.presenter else FOR_VISITORS.get(status.state, status.message)
+
     def submit(self, job: Job) -> None:
+        """A streamed job takes the place of its visit's last of the same kind."""
+        if not self._load:
+            raise UserError("This server only replays. Start it without `replay` to run races.")
         with self._lock:
-            replaced = self._jobs_of(job.visit, job.is_experiment) if job.replaces else []
+            replaced = self._jobs_of(job.visit, job.is_experiment) if job.request and job.request.streamed else []
             ahead = sum(waiting not in replaced for waiting in self._waiting)
             if ahead >= self._queue_size and not job.urgent:
                 raise BusyError(f"The queue is full, with {count(ahead, 'race')} waiting. Try again in a minute.")
             for old in replaced:
                 self.stop(old)
+            job.queued = True
             self._waiting.append(job)
             self._waiting.sort(key=lambda waiting: not waiting.urgent)
             running = self._running
@@ -95,11 +98,6 @@ class EngineClient:
             elif job in self._waiting:
                 self._waiting.remove(job)
                 job.fail("cancelled", job.problem or "Stopped before it began.")
-
-    def stop_races(self, visit: Visit, at: float | None = None) -> None:
-        with self._lock:
-            for job in self._jobs_of(visit, experiment=False):
-                self.stop(job, at)
 
     def forget(self, owner: str) -> None:
         """Stop this owner's races, and drop their KV cache. A race that isn't on air yet never will be."""
@@ -128,7 +126,7 @@ class EngineClient:
                 return None
             what = "experiment" if job.is_experiment else "race"
             if self.status.state == "loading":
-                return f"Your {what} will start when the models are ready. {self.status.message}"
+                return Message(f"Your {what} will start when the models are ready. ", self.status_for(job.visit))
             if self._running and self._running.is_experiment and job.visit.presenter:
                 return f"An experiment is running. Your {what} starts when it ends, or when you stop it in the Lab."
             place = self._waiting.index(job) + 1
@@ -142,9 +140,12 @@ class EngineClient:
             self._set(Status("loading", "Switching models"))
 
     def close(self) -> None:
+        if not self._load:
+            return
         with self._lock:
             self._closed.set()
-            self._kill("The server is shutting down.", waiting_too=True)
+            self._kill("The server is shutting down.")
+            self._fail_waiting(lambda _: "The server is shutting down.")
             self._lock.notify()
         self._supervisor.join(30)
         self._announcer.shutdown(wait=False, cancel_futures=True)
@@ -161,19 +162,24 @@ class EngineClient:
             self._waiting.remove(job)
             self._running = job
             self._cached[job.visit.owner] = CacheExpiry(job.visit)
-            self._child.send(job.task)
+            self._child.send(job.request)
 
     def _start(self) -> None:
+        assert self._load
         self._child = Child(partial(serve, self._load))
         self._killed, self._silence, self._silence_limit = False, 0.0, SILENT_LOADING_SECONDS
 
-    def _kill(self, why: str, waiting_too: bool = False) -> None:
+    def _kill(self, why: str) -> None:
         self._killed = True
         self._child.kill()
-        for job in self._jobs():
-            if waiting_too or job is self._running:
-                job.fail("error", why)
-        self._running, self._waiting = None, [job for job in self._waiting if not job.done]
+        if self._running:
+            self._running.fail("error", why)
+        self._running = None
+
+    def _fail_waiting(self, why: Callable[[Visit], str]) -> None:
+        while self._waiting:
+            job = self._waiting.pop()
+            job.fail("error", why(job.visit))
 
     def _set(self, status: Status) -> None:
         with self._lock:
@@ -201,13 +207,11 @@ class EngineClient:
                 return
             self._silence = 0
             match message:
-                case Progress():
-                    self._set(Status("loading", message.message, message.fraction))
-                case Setup():
-                    self._silence_limit = SILENT_SECONDS
-                    self._set(Status("ready", "Ready", setup=message))
-                case UserError():
-                    self._give_up(str(message))
+                case Status("failed"):
+                    self._give_up(message.message)
+                case Status() if message != self.status:
+                    self._silence_limit = SILENT_SECONDS if message.setup else SILENT_LOADING_SECONDS
+                    self._set(message)
                 case JobEvent(kind, event) if self._running:
                     self._silence_limit = SILENT_LOADING_SECONDS if kind == "progress" else SILENT_SECONDS
                     self._running.events.append(event)
@@ -223,14 +227,15 @@ class EngineClient:
             if self._killed:
                 return
             if self.status.state == "ready":
-                self._kill(f"The engine process {how}. It is restarting, and the race must be run again.")
-                self._set(Status("loading", f"The engine process {how}, and is restarting"))
+                self._kill(f"The worker process {how}. It is restarting, and the race must be run again.")
+                self._set(Status("loading", f"The worker process {how}, and is restarting"))
             else:  # loading again unasked would most likely fail again
-                self._give_up(f"While loading, the engine process {how}. {advice}")
+                self._give_up(Message(f"While loading, the worker process {how}. ", advice))
 
     def _give_up(self, why: str) -> None:
-        self._kill(why, waiting_too=True)
+        self._kill(why)
         self._set(Status("failed", why))
+        self._fail_waiting(self.status_for)
 
     def _enforce_timeouts(self) -> None:
         while not self._closed.wait(TICK_SECONDS):

@@ -9,17 +9,16 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core import UserError
-from demo.server.bodies import checked_json, read_at_most, replaying
+from demo import assets
+from demo.server.asgi import read_at_most, refusal
 from demo.server.files import too_large
-from demo.server.front_page import rewriting_front_page
-from demo.server.gradio_queue import GradioQueue
 from demo.server.jobs import BusyError
-from demo.server.refusals import refusal
+from demo.server.race_endpoint import GradioQueue
 from demo.server.routes import routes
-from demo.server.stage import Stage
+from demo.server.service import RaceService
 
 # Gradio also has routes that read files and fetch URLs. The page needs none of them,
 # so it is what we do need that is listed, and whatever a later Gradio adds stays shut.
@@ -27,18 +26,21 @@ LOGIN_PAGE = re.compile(r"/|/login|/theme\.css|/favicon\.ico|/(assets|static|sve
 EVENTS = re.compile(r"/gradio_api/(queue/join|run/predict/?)")
 GRADIO = re.compile(r"/config/?|/logout|/gradio_api/(info/?|app_id|queue/data|heartbeat/[\w-]+|cancel|reset/?)")
 WATCH = re.compile(r"/watch(/|/events|/plotly\.js)?")
-OURS = re.compile(r"/draftrace/(follow|replay|plotly\.js|qr\.svg)|/gradio_api/(upload|upload_progress|file=.+)")
+OURS = re.compile(r"/draftrace/(follow|replay|version|plotly\.js|qr\.svg)|/gradio_api/(upload|upload_progress|file=.+)")
 UPLOAD = "/gradio_api/upload"
 
 # For all visitors together. One more is refused, since a request that waited would hold its memory.
 UPLOADS_AT_ONCE, EVENTS_AT_ONCE = 4, 80
 FORM_BYTES = 2000  # what a form wraps around its file
 
+CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"  # nothing from another host
+OTHER_HOSTS = re.compile(rb'<link[^>]+href="https://[^>]+>|<script[^>]+src="https://[^>]+>\s*</script>')
 
-class Guard:
-    def __init__(self, app: ASGIApp, stage: Stage, queue: GradioQueue) -> None:
-        self.gradio, self.routes = app, routes(stage)
-        self.stage, self.access, self.config, self.queue = stage, stage.access, stage.config, queue
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: RaceService, queue: GradioQueue) -> None:
+        self.gradio, self.routes = app, routes(service)
+        self.files, self.access, self.config, self.queue = service.files, service.access, service.config, queue
         self._uploads, self._events = asyncio.Semaphore(UPLOADS_AT_ONCE), asyncio.Semaphore(EVENTS_AT_ONCE)
         self._gradio_login = secrets.token_hex()
 
@@ -51,7 +53,7 @@ class Guard:
             return
         request = Request(_without_prefix(scope), receive)
         if request.scope["path"] == "/":
-            send = rewriting_front_page(send)
+            send = _rewriting_front_page(send)
         if answer := self._turn_away(request):
             await answer(scope, receive, send)
             return
@@ -107,10 +109,10 @@ class Guard:
             if (body := await read_at_most(request, limit + wrapping)) is None:
                 return await refusal(413, too_large(limit))(scope, receive, send)
             if EVENTS.fullmatch(path):
-                fields, body = checked_json(body, self.stage.files)
+                fields, body = self.files.checked_json(body)
                 if path == "/gradio_api/queue/join":
                     self.queue.expect_reader(str(fields.get("session_hash")))
-            receive = replaying(body, receive)
+            receive = _replaying(body, receive)
         if WATCH.fullmatch(path) or OURS.fullmatch(path) or (path == "/login" and self.config.auth):
             await self.routes({**scope, "root_path": ""}, receive, send)
         else:
@@ -124,6 +126,32 @@ class Guard:
             gradio.tokens[self._gradio_login] = self.config.auth[0]
             cookies = f"{request.headers['cookie']}; access-token-{gradio.cookie_id}={self._gradio_login}"
             MutableHeaders(scope=request.scope)["cookie"] = cookies
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    pending: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return pending.pop() if pending else await receive()
+
+    return replay
+
+
+def _rewriting_front_page(send: Send) -> Send:
+    """Gradio names a font host and a CDN. Take them out, have the browser refuse any other, and add our script."""
+    early_script = f"<script>{assets.script('stopwatch.js')}</script></head>".encode()
+
+    async def rewrite(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            headers["content-security-policy"] = CONTENT_POLICY
+            headers["x-draftrace"] = "1"  # by which the check of the public link knows this page
+            del headers["content-length"]
+        elif message["type"] == "http.response.body":
+            message["body"] = OTHER_HOSTS.sub(b"", message.get("body", b"")).replace(b"</head>", early_script, 1)
+        await send(message)
+
+    return rewrite
 
 
 def _is_known(path: str) -> bool:
