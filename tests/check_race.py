@@ -10,4 +10,4 @@ if __name__ == "__main__":
     print(f"{record.setup.system}, {record.setup.target.kernels} kernels: {record.speculative.text!a}")
     assert "blue" in record.autoregressive.text and "blue" in record.speculative.text
     assert record.speculative.accepted > 0
-    assert record.identical or not record.setup.bit_identical
+    assert record.identical  # promised where logits are bit-identical, and elsewhere this answer has no near tie

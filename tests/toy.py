@@ -20,7 +20,7 @@ from core.engine.request import Request
 from core.models.pair import Pair
 from core.models.setup import ModelInfo, Setup
 from core.models.tokenizer import Tokenizer
-from core.racing.record import Guess, Lane, Step, Token
+from core.racing.steps import Guess, Lane, Step, Token
 
 EOS, OTHER_EOS, VOCABULARY = 256, 257, 258
 
@@ -55,9 +55,9 @@ class ToyModel(LanguageModel):
     def caches(self):
         return self.pool.tables
 
-    def open(self, capacity, exact=True):
+    def open(self, capacity, exact=True, reserved=None):
         assert capacity <= self.max_context
-        return super().open(capacity, exact)
+        return super().open(capacity, exact, reserved)
 
     def commit_branch(self, sequence, slots, position):
         held = self._held(sequence)

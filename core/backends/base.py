@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from core.backends.blocks import BLOCK, BlockPool, Key
+from core.backends.blocks import BLOCK, BlockPool, Key, blocks_for
 
 Logits = NDArray[np.float32]
 
@@ -33,6 +33,10 @@ class Sequence:
     exact: bool = True  # logits must not depend on how tokens are grouped into passes
     length: int = 0  # slots in use
     parents: dict[int, int] = field(default_factory=dict)  # for each slot off the trunk
+
+    def reserve(self, slots: int) -> None:
+        """Make sure of KV blocks for this many slots, or raise CacheFullError."""
+        self.model.pool.reserve(self, slots)
 
     def extend(self, feed: "Feed") -> range:
         """Give a feed's tokens their slots."""
@@ -89,7 +93,6 @@ class LanguageModel(ABC):
     max_context: int
     cache_bytes_per_token: int
     pool: BlockPool
-    can_skip_ahead = False  # a sequence's length may be raised, to time a long context without filling it
     exact_width: int | None = None  # up to here, the check at load found logits independent of a pass's width
     can_branch = False  # otherwise it is only ever fed chains
     prefill_chunk = PREFILL_CHUNK
@@ -99,10 +102,10 @@ class LanguageModel(ABC):
     def forward(self, feeds: list[Feed]) -> list[Logits]:
         """Append each feed's tokens to its sequence, and return each feed's logits, one row a token."""
 
-    def open(self, capacity: int, exact: bool = True) -> Sequence:
-        """Reserve cache for a text of up to `capacity` tokens."""
+    def open(self, capacity: int, exact: bool = True, reserved: int | None = None) -> Sequence:
+        """For a text of up to `capacity` tokens. It reserves so many slots, or else all that text and a tree need."""
         sequence = Sequence(self, capacity, exact)
-        self.pool.reserve(sequence, capacity)
+        sequence.reserve(capacity + MAX_WIDTH if reserved is None else reserved)
         return sequence
 
     def commit_branch(self, sequence: Sequence, slots: list[int], position: int) -> None:
@@ -117,8 +120,12 @@ class LanguageModel(ABC):
         self.pool.forget(owner)
 
 
+def pool_tokens(max_context: int) -> int:
+    return POOL_CONTEXTS * blocks_for(max_context + MAX_WIDTH) * BLOCK
+
+
 def usual_pool(max_context: int, first: int = 0) -> BlockPool:
-    return BlockPool(POOL_CONTEXTS * (max_context + BLOCK), idle_tokens=max_context, first=first)
+    return BlockPool(pool_tokens(max_context), idle_tokens=max_context, first=first)
 
 
 class UnsupportedError(Exception):

@@ -1,7 +1,7 @@
 """A model's KV blocks, and its prefix cache, as in vLLM (Kwon et al., arXiv 2309.06180).
 
 A whole block is cached under a hash of its owner and of all tokens up to its end. A later text that begins alike
-takes the same blocks into its table, so nothing is copied or read again. Nobody writes to a cached block.
+takes the same blocks into its table, so nothing is copied or computed again. Nobody writes to a cached block.
 
     "Be brief. … Name a river."     [7] [2] [5]
     "Be brief. … Name a city."      [7] [2] [9]
@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 BLOCK = 32  # tokens, fixed by OpenVINO's CPU plugin
+FULL = "The KV cache is full. Finish or close the races that are still open."
 
 Key = tuple[str, bytes]  # the owner, and the hash
 
@@ -39,33 +40,36 @@ def prefix_keys(owner: str | None, tokens: list[int]) -> list[Key]:
 
 
 @dataclass
-class Table:
-    reserved: int
+class BlockTable:
+    reserved: int = 0  # blocks
     blocks: list[int] = field(default_factory=list)
     keys: list[Key] = field(default_factory=list)  # of the first blocks
 
 
 class BlockPool:
-    """A sequence reserves its most blocks when it opens, and takes them as it grows. So none runs out on the way."""
+    """A sequence reserves blocks before a pass takes them, so that no pass runs out on the way."""
 
     def __init__(self, tokens: int, idle_tokens: int, first: int = 0) -> None:
         """Up to `idle_tokens` that no sequence is using stay cached. Blocks are numbered from `first`."""
         self.size, self._most_idle = blocks_for(tokens), blocks_for(idle_tokens)
         self.end = first + self.size
-        self.tables: dict[Hashable, Table] = {}  # by sequence
+        self.tables: dict[Hashable, BlockTable] = {}  # by sequence
         self.cached: dict[Key, int] = {}
         self.free = list(range(first, self.end))  # a heap: the lowest are memory that is already touched
         self.idle: dict[int, None] = {}  # cached and unused, the least recently used first
         self._keys: dict[int, Key] = {}
         self._users: Counter[int] = Counter()
 
-    def has_room(self, capacity: int) -> bool:
-        return sum(table.reserved for table in self.tables.values()) + blocks_for(capacity) <= self.size
+    def has_room(self, slots: int) -> bool:
+        return sum(table.reserved for table in self.tables.values()) + blocks_for(slots) <= self.size
 
-    def reserve(self, sequence: Hashable, capacity: int) -> None:
-        if not self.has_room(capacity):
-            raise CacheFullError("The KV cache is full. Finish or close the races that are still open.")
-        self.tables[sequence] = Table(blocks_for(capacity))
+    def reserve(self, sequence: Hashable, slots: int) -> None:
+        table = self.tables.get(sequence) or BlockTable()
+        if (more := slots - table.reserved * BLOCK) > 0:
+            if not self.has_room(more):
+                raise CacheFullError(FULL)
+            table.reserved = blocks_for(slots)
+        self.tables[sequence] = table
 
     def blocks(self, sequence: Hashable, slots: int) -> list[int]:
         """Those that hold a sequence's first slots."""
@@ -99,7 +103,9 @@ class BlockPool:
                 self.cached[key], self._keys[block] = block, key
 
     def release(self, sequence: Hashable) -> None:
-        for block in reversed(self.tables.pop(sequence, Table(0)).blocks):  # so that a text's start outlasts its end
+        for block in reversed(
+            self.tables.pop(sequence, BlockTable()).blocks
+        ):  # so that a text's start outlasts its end
             self._users[block] -= 1
             if not self._users[block] and block in self._keys:
                 self.idle[block] = None
@@ -115,8 +121,8 @@ class BlockPool:
     def _allocate(self) -> int:
         if not self.free and self.idle:
             self._evict(next(iter(self.idle)))
-        if not self.free:  # only where a tree takes slots of the sequence, which nobody reserved
-            self.free, self.end = [self.end], self.end + 1
+        if not self.free:  # only for slots that nobody reserved
+            raise CacheFullError(FULL)
         return heapq.heappop(self.free)
 
     def _evict(self, block: int) -> None:

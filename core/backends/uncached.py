@@ -2,25 +2,25 @@
 
 from contextlib import closing
 
-from core.backends.base import Feed, LanguageModel, Logits, Sequence
-from core.backends.blocks import BlockPool
+from core.backends.base import Feed, LanguageModel, Logits, Sequence, usual_pool
 
 
 class Uncached(LanguageModel):
-    """Reads its whole text again in every pass."""
+    """Prefills its whole text again in every pass."""
 
     def __init__(self, model: LanguageModel) -> None:
-        self._model, self.pool = model, BlockPool(0, 0)
-        self._texts: dict[Sequence, tuple[list[int], Sequence]] = {}  # each with the cache that it is read into
+        self._model, self.pool = model, usual_pool(model.max_context)  # of which no block is ever taken
+        self._texts: dict[Sequence, tuple[list[int], Sequence]] = {}  # each with the cache that it is prefilled into
         self.vocabulary, self.max_context, self.cache_bytes_per_token = model.vocabulary, model.max_context, 0
-        self.prefill_chunk = model.max_context  # each chunk would read those before it again
+        self.prefill_chunk = model.max_context  # each chunk would prefill those before it again
 
-    def open(self, capacity: int, exact: bool = True) -> Sequence:
+    def open(self, capacity: int, exact: bool = True, reserved: int | None = None) -> Sequence:
         sequence = Sequence(self, capacity, exact)
         self._texts[sequence] = [], self._model.open(capacity, exact=False)
         return sequence
 
     def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
         if sequence in self._texts:
             self._texts.pop(sequence)[1].close()
 

@@ -1,9 +1,9 @@
-"""A text being written, and when it must stop."""
+"""A text being generated, and when it must stop."""
 
 from typing import Literal, Self
 
 from core.backends.base import Logits
-from core.conversation import Message, PromptLike, as_messages
+from core.conversation import Message, PromptLike
 from core.decoding.constraints import Constraints
 from core.decoding.logprobs import TokenLogprobs, token_logprobs
 from core.decoding.rules import make_rule
@@ -11,7 +11,7 @@ from core.decoding.sampling import distribution
 from core.decoding.settings import DecodingSettings
 from core.decoding.transcript import Transcript
 from core.decoding.tree import Node
-from core.models.pair import Pair
+from core.models.pair import EncodedPrompt, Pair
 
 FinishReason = Literal["eos", "stop", "length", "context", "stopped"]
 
@@ -20,30 +20,31 @@ class Answer:
     def __init__(
         self,
         pair: Pair,
-        prompt: list[int],
+        prompt: EncodedPrompt | list[int],
         settings: DecodingSettings,
         messages: tuple[Message, ...] = (),
         owner: str | None = None,
     ) -> None:
-        self.token_ids = list(prompt)  # the prompt and the tokens kept so far; never a rejected guess
-        self.prompt_length = len(prompt)
-        self.messages = messages  # what the prompt was made from
+        if isinstance(prompt, list):
+            goes_on = bool(messages and messages[-1].role == "assistant" and messages[-1].content)
+            prompt = EncodedPrompt(prompt, messages, settings.raw or goes_on)
+        self.token_ids = list(prompt.tokens)  # the prompt and the tokens kept so far; never a rejected guess
+        self.prompt, self.prompt_length = prompt, len(prompt.tokens)
         self.owner = owner  # whose earlier texts it may draw on; with None, nobody's
-        self.cached_tokens = 0  # of the prompt, which needn't be read
+        self.cached_tokens = 0  # of the prompt, which needed no prefill
         self.settings = settings.for_pair(pair)
         self.stop_tokens = pair.stop_tokens
         self.rule = make_rule(settings)
-        self.capacity = min(len(prompt) + settings.max_new_tokens, pair.target.max_context)
-        self.constraints = Constraints(pair.generation_config, pair.stop_tokens, len(prompt), self.capacity)
-        goes_on = bool(messages and messages[-1].role == "assistant" and messages[-1].content)
-        self.transcript = Transcript(pair.tokenizer.stream(settings.raw or goes_on), settings.stop or pair.stop_texts)
+        self.capacity = min(self.prompt_length + settings.max_new_tokens, pair.target.max_context)
+        self.constraints = Constraints(pair.generation_config, pair.stop_tokens, self.prompt_length, self.capacity)
+        self.transcript = Transcript(pair.tokenizer, prompt, settings.stop or pair.stop_texts)
         self.logprobs: list[TokenLogprobs] | None = None if settings.logprobs is None else []
         self._tokenizer = pair.tokenizer
         self.finish_reason: FinishReason | None = None
 
     @classmethod
     def to(cls, pair: Pair, prompt: PromptLike, settings: DecodingSettings, owner: str | None = None) -> Self:
-        return cls(pair, pair.encode_for(prompt, settings), settings, as_messages(prompt, settings.system), owner)
+        return cls(pair, pair.encode_prompt(prompt, settings), settings, owner=owner)
 
     @property
     def output_ids(self) -> list[int]:
@@ -55,10 +56,8 @@ class Answer:
 
     def choose(self, logits: Logits, *guesses: Node) -> int:
         """Add the next token, given the target's logits: a guess if the rule keeps one, or else the target's own."""
-        p, position = (
-            distribution(self.constraints.apply(logits, self.token_ids), self.token_ids, self.settings),
-            len(self.token_ids),
-        )
+        p = distribution(self.constraints.apply(logits, self.token_ids), self.token_ids, self.settings)
+        position = len(self.token_ids)
         # Only rejection sampling looks at the guess, and its trees are chains.
         token = self.rule.judge(guesses[0], p, position) if guesses else self.rule.draw(p, position)
         if self.logprobs is not None:  # before its text, which another thread may hand out at once

@@ -4,13 +4,13 @@ import numpy as np
 
 from core.backends.base import Logits
 from core.backends.selfcheck import log_softmax
-from core.models.setup import Count, Fact
+from core.models.setup import Count, Frozen
 from core.models.tokenizer import Tokenizer
 
-MOST_RIVALS = 20
+MAX_TOP_LOGPROBS = 20
 
 
-class Logprob(Fact):
+class Logprob(Frozen):
     id: Count
     text: str
     logprob: float
@@ -20,9 +20,9 @@ class TokenLogprobs(Logprob):
     top: list[Logprob]  # the likeliest tokens at its place, in order; it may be among them
 
 
-def token_logprobs(logits: Logits, token: int, rivals: int, tokenizer: Tokenizer) -> TokenLogprobs:
+def token_logprobs(logits: Logits, token: int, count: int, tokenizer: Tokenizer) -> TokenLogprobs:
     logprobs = log_softmax(logits)
-    likeliest = np.argpartition(-logprobs, min(rivals, len(logprobs) - 1))[:rivals].tolist()
+    likeliest = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count].tolist()
     chosen, *top = (
         Logprob(id=each, text=tokenizer.piece(each), logprob=logprobs[each])
         for each in [token, *sorted(likeliest, key=lambda each: -logprobs[each])]

@@ -1,19 +1,34 @@
 """The choices that shape one answer. `core.settings` adds who drafts it."""
 
 import re
+import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from core.backends.base import MAX_K
-from core.decoding.logprobs import MOST_RIVALS
-from core.errors import UserError
+from core.decoding.logprobs import MAX_TOP_LOGPROBS
+from core.errors import Setting, UserError
 from core.models.pair import Pair
 
-MOST_STOPS, LONGEST_STOP = 16, 200
+MAX_STOPS, LONGEST_STOP = 16, 200
 LONGEST_PREDICTION = 200_000  # characters: some 50,000 tokens, which take about 0.1 s to index
 SEEDS = 2**32
 ESCAPES = {"\\n": "\n", "\\\\": "\\"}  # in a typed stop text, which takes one line
+
+Seed = Annotated[int, BeforeValidator(lambda seed: secrets.randbelow(SEEDS) if seed in (-1, "-1") else seed)]
+Shape = Annotated[Literal["auto", "chain"], BeforeValidator(lambda shape: "auto" if shape == "tree" else shape)]
+OptionalText = Annotated[
+    Annotated[str, Field(min_length=1)] | None, BeforeValidator(lambda text: None if text == "" else text)
+]
+Predicted = Annotated[
+    str, Field(max_length=LONGEST_PREDICTION), BeforeValidator(lambda text: "" if text is None else text)
+]
+Stops = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)], ...],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(lambda stop: () if stop is None else (stop,) if isinstance(stop, str) else stop),
+]
 
 
 class DecodingSettings(BaseModel):
@@ -27,42 +42,21 @@ class DecodingSettings(BaseModel):
     top_k: int = Field(default=0, ge=0, description="a whole number, 0 (off) or more")
     # None is the model's own. A record holds the number that was used.
     repetition_penalty: float | None = Field(default=None, ge=0.1, le=5, description="from 0.1 to 5 (1 is off)")
-    seed: int = Field(default=0, ge=0, lt=SEEDS, description="a whole number from 0 to 4,294,967,295")
+    seed: Seed = Field(default=0, ge=0, lt=SEEDS, description="a whole number from 0 to 4,294,967,295, or -1 for any")
     k: Annotated[int, Field(ge=1, le=MAX_K)] | Literal["auto"] = Field(
         default="auto", description=f"auto or a whole number from 1 to {MAX_K}"
     )
     rule: Literal["coupled", "rejection"] = Field(default="coupled", description="coupled or rejection")
     raw: bool = Field(default=False, description="true or false")
     exact: bool = Field(default=True, description="true or false")
-    shape: Literal["auto", "chain", "tree"] = Field(default="auto", description="auto, chain or tree")
-    system: Annotated[str, Field(min_length=1)] | None = Field(default=None, description="text")
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)], ...] = Field(
-        default=(),
-        max_length=MOST_STOPS,
-        description=f"up to {MOST_STOPS} texts, each of 1 to {LONGEST_STOP} characters",
-    )
+    shape: Shape = Field(default="auto", description="auto or chain")
+    system: OptionalText = Field(default=None, description="text")
+    stop: Stops = Field(default=(), description=f"up to {MAX_STOPS} texts, each of 1 to {LONGEST_STOP} characters")
     think: bool = Field(default=False, description="true or false")
     logprobs: int | None = Field(
-        default=None, ge=0, le=MOST_RIVALS, description=f"a whole number from 0 to {MOST_RIVALS}"
+        default=None, ge=0, le=MAX_TOP_LOGPROBS, description=f"a whole number from 0 to {MAX_TOP_LOGPROBS}"
     )
-    prediction: str = Field(
-        default="", max_length=LONGEST_PREDICTION, description=f"text of up to {LONGEST_PREDICTION:,} characters"
-    )
-
-    @field_validator("prediction", mode="before")
-    @classmethod
-    def _none_is_empty(cls, prediction: Any) -> Any:
-        return "" if prediction is None else prediction
-
-    @field_validator("system", mode="before")
-    @classmethod
-    def _empty_is_none(cls, system: Any) -> Any:
-        return None if system == "" else system
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_several(cls, stop: Any) -> Any:
-        return () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop) if type(stop) is list else stop
+    prediction: Predicted = Field(default="", description=f"text of up to {LONGEST_PREDICTION:,} characters")
 
     @classmethod
     def parse(cls, /, **values: Any) -> Self:
@@ -75,8 +69,7 @@ class DecodingSettings(BaseModel):
             if name not in cls.model_fields:
                 raise UserError(f"{name[:40]!r} is not a setting. Use {', '.join(cls.model_fields)}.") from None
             given = "empty" if values[name] is None else repr(values[name])[:40]
-            rule = cls.model_fields[name].description
-            raise UserError(f"{name.replace('_', '-')} must be {rule}, not {given}.") from None
+            raise UserError(Setting(name), f" must be {cls.model_fields[name].description}, not {given}.") from None
 
     def but(self, **changes: Any) -> Self:
         return self.parse(**self.model_dump() | changes)

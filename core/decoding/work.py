@@ -1,7 +1,7 @@
 """How a decoder talks to whoever runs it.
 
 A decoder is a generator that never calls a model. It yields a `Feed` and is sent the logits, and it
-yields an `StepOutput` at the end of each step. So it holds no clock and knows nothing of other requests,
+yields a `StepOutput` at the end of each step. So it holds no clock and knows nothing of other requests,
 and the same code runs alone in a race or with many others in a batch.
 """
 
@@ -65,7 +65,7 @@ def verify(sequence: Sequence, tree: list[Node], width: int) -> Work[dict[Node, 
 
 
 def prefill(sequence: Sequence, tokens: list[int], kind: Literal["prefill", "draft_prefill"]) -> Work[Logits]:
-    """Read a prompt in chunks, each but the last a step of its own, and return the logits after it."""
+    """Feed a prompt in chunks, each but the last a step of its own, and return the logits after it."""
     for number, chunk in enumerate(chunks(tokens, sequence.model.prefill_chunk)):
         if number:
             yield StepOutput(kind)

@@ -8,6 +8,7 @@ from core.decoding.settings import DecodingSettings
 from core.decoding.tree import Node
 from core.decoding.work import StepOutput, Work, prefill
 from core.drafters.drafter import Drafter
+from core.errors import Message, Setting
 from core.models.pair import Pair
 
 OPENING = 8  # a shortened text keeps its first tokens, on which attention leans heavily
@@ -19,7 +20,7 @@ class DraftModel(Drafter):
 
     name = "model"
     label = "the draft model"
-    unserved = "No draft model is loaded. Give one with --draft."
+    unserved = Message("No draft model is loaded. Give one with ", Setting("draft"), ".")
 
     def __init__(self, pair: Pair, answer: Answer) -> None:
         super().__init__(pair, answer)
@@ -32,7 +33,7 @@ class DraftModel(Drafter):
         self._skipped = 0  # tokens after the opening that the draft never sees
         self._slots: dict[Node, int] = {}  # of the nodes read in this round
         self._before_root: Logits | None = None
-        self.cache = self._model.open(min(self._longest_text(), self._model.max_context), exact=False)
+        self.cache = self._model.open(min(self._longest_text(), self._model.max_context), exact=False, reserved=0)
 
     @classmethod
     def serves(cls, pair: Pair, settings: DecodingSettings) -> bool:
@@ -69,8 +70,9 @@ class DraftModel(Drafter):
     def look_back(self, tokens: int) -> None:
         """Start over, seeing only this many of the text's tokens so far."""
         self._skipped = max(0, len(self.token_ids) - max(tokens, OPENING + 1))
+        reserved = self._model.pool.tables[self.cache].reserved * BLOCK
         self.cache.close()  # its first blocks may be shared
-        self.cache = self._model.open(self.cache.capacity, exact=False)
+        self.cache = self._model.open(self.cache.capacity, False, reserved)
 
     def catch_up(self) -> Work[None]:
         """Before a round: make room for its guesses, and read any long stretch as a step of its own."""

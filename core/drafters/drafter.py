@@ -1,14 +1,12 @@
 """What a drafter is: it begins, drafts, and learns what was accepted."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from core.decoding.answer import Answer
 from core.decoding.settings import DecodingSettings
 from core.decoding.tree import Node
 from core.models.pair import Pair
-
-MOST_OWNERS = 128  # whose state a drafter keeps
 
 
 class Suggestion(NamedTuple):
@@ -36,23 +34,8 @@ class Drafter(ABC):
     def narrate(text: str, match: int) -> str:
         """A sentence on how it came to a guess. `text` is the guess, in quotation marks."""
 
-    @property
-    def state(self) -> dict[str, Any]:
-        """Outlives the answer, for the same owner's next ones.
-
-        It is empty without an owner, in a race, and where other guesses would give a seed another text.
-        """
-        owner, settings = self.answer.owner, self.answer.settings
-        if owner is None or not (settings.same_text and settings.exact and self.pair.setup.bit_identical):
-            return {}
-        states = self.pair.drafter_state.setdefault(self.name, {})
-        states[owner] = states.pop(owner, {})  # the latest comes last
-        if len(states) > MOST_OWNERS:
-            del states[next(iter(states))]
-        return states[owner]
-
     def begin(self) -> None:  # noqa: B027  (this and the rest are optional)
-        """Before the prompt is read."""
+        """Before the prefill."""
 
     def draft(self, guessed: list[int]) -> list[Suggestion]:
         """What may follow the answer and then these guesses, likeliest first. It must cost next to nothing.

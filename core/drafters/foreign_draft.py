@@ -72,9 +72,9 @@ class ForeignDraft(DraftModel):
 
     def _prompt(self) -> list[int]:
         # Where the target continues the text, so must the draft.
-        raw = self.answer.settings.raw or not self._has_template
+        messages, raw = self.answer.prompt.messages, self.answer.settings.raw or not self._has_template
         try:
-            own = self._tokenizer.encode_conversation(self.answer.messages, raw, False) if self.answer.messages else []
+            own = self._tokenizer.encode_conversation(messages, raw, False) if messages else []
         except UserError:  # its template refuses what the target's took
             own = []
         return [token for token in own if token < self._model.vocabulary] or super()._prompt()

@@ -17,6 +17,8 @@ from core.models.pair import Pair
 
 LONGEST_MATCH = 96  # longer than most repeats, so that the place it has followed outweighs them
 NEIGHBOURS = 16  # occurrences of a token on each side of the place; bounds the cost in a long, repetitive text
+PHRASE = 4  # tokens; a match this long is looked for anywhere in the prediction
+FAR = 100  # tokens; such a match counts no less for being further away, so that one of 6 is believed
 
 
 class Prediction(Drafter):
@@ -27,13 +29,15 @@ class Prediction(Drafter):
     def __init__(self, pair: Pair, answer: Answer) -> None:
         super().__init__(pair, answer)
         self.token_ids = pair.tokenizer.encode_part(answer.settings.prediction)
-        self._places: dict[int, list[int]] = defaultdict(list)
+        self._places: dict[tuple[int, ...], list[int]] = defaultdict(list)  # where each token and each phrase ends
         for place, token in enumerate(self.token_ids):
-            self._places[token].append(place)
+            self._places[token,].append(place)
+            if place >= PHRASE - 1:
+                self._places[tuple(self.token_ids[place + 1 - PHRASE : place + 1])].append(place)
         self._written: list[int] = []  # the answer, as far as it has been followed
         self._place = 0  # of the token that should come next
         self._lost = 0  # tokens since the answer last agreed
-        self._used: set[int] = set()
+        self._used, self._matched = set[int](), set[int]()  # places in the prediction, and in the answer
 
     @classmethod
     def serves(cls, pair: Pair, settings: DecodingSettings) -> bool:
@@ -47,7 +51,7 @@ class Prediction(Drafter):
     def used(self) -> int:
         """How many of its tokens the answer has so far, in runs too long or too near to be chance."""
         self._follow()
-        return len(self._used)
+        return min(len(self._used), len(self._matched))  # either text may repeat what the other has once
 
     def draft(self, guessed: list[int]) -> list[Suggestion]:
         self._follow()
@@ -70,15 +74,19 @@ class Prediction(Drafter):
             self._lost += 1
             if matches and matches[best := max(matches, key=matches.__getitem__)][0] > 1:
                 self._place, self._lost = best, 0
-                self._used.update(range(best - matches[best][1], best))
+                for places, end in ((self._used, best), (self._matched, len(self._written))):
+                    places.update(range(end - matches[best][1], end))
 
     def _matches(self, guessed: list[int]) -> dict[int, tuple[float, int]]:
         """For each place just after the text's last token: the odds that it goes on there, and the match's length."""
         text = self._written[-LONGEST_MATCH:] + guessed
-        places, expected = self._places.get(text[-1], []) if text else [], self._place + len(guessed)
-        nearest, matches = bisect_left(places, expected), {}
-        for place in places[max(0, nearest - NEIGHBOURS) : nearest + NEIGHBOURS]:
-            length = match_length(self.token_ids, place, text, LONGEST_MATCH)
-            distance = (1 + abs(place + 1 - expected) + self._lost) ** FITTED.prediction_distance
-            matches[place + 1] = FITTED.prediction_weight * length**FITTED.prediction_growth / distance, length
+        expected, matches = self._place + len(guessed), {}
+        for ending in {tuple(text[-1:]), tuple(text[-PHRASE:])}:
+            places = self._places.get(ending, [])
+            nearest = bisect_left(places, expected)
+            for place in places[max(0, nearest - NEIGHBOURS) : nearest + NEIGHBOURS]:
+                length = match_length(self.token_ids, place, text, LONGEST_MATCH)
+                distance = 1 + abs(place + 1 - expected) + self._lost
+                doubt = (min(distance, FAR) if length >= PHRASE else distance) ** FITTED.prediction_distance
+                matches[place + 1] = FITTED.prediction_weight * length**FITTED.prediction_growth / doubt, length
         return matches

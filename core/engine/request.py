@@ -1,10 +1,11 @@
 """One request: its decoder, put together from the settings, and the caches that it holds while it runs."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count
 from typing import NamedTuple
 
-from core.backends.base import Feed, LanguageModel, Sequence
+from core.backends.base import MAX_WIDTH, Feed, Logits, Sequence
 from core.backends.blocks import BLOCK, Key, prefix_keys
 from core.decoding.answer import Answer
 from core.decoding.plain import decode_plainly
@@ -15,9 +16,11 @@ from core.drafters.draft_model import DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fixed import FixedChain
 from core.drafters.growth import GrowingTree
-from core.errors import UserError
+from core.errors import Setting, UserError
 from core.models.costs import Costs
 from core.models.pair import Pair
+
+_arrivals = count()
 
 
 class Timing(NamedTuple):
@@ -39,24 +42,34 @@ class Request:
         asked = [kind for kind in DRAFTERS if drafter in ("auto", kind.name)]
         self._kinds = [kind for kind in asked if kind.serves(pair, answer.settings)]
         if asked and not self._kinds:
-            raise UserError(f"{asked[0].unserved} Or set the drafter to auto.")
-        # Only what is read as a prompt is cached: an answer is computed token by token, which rounds differently.
-        # The last two tokens are always read, one for its logits, and one so that it isn't alone.
+            raise UserError(asked[0].unserved, " Or use ", Setting("drafter", "auto"), ".")
+        # Pausing would spoil a timing. And rejection sampling's text depends on the drafters' state, which it loses.
+        self.is_preemptible = on_step is None and (answer.settings.same_text or not self._kinds)
+        # Only the prompt is cached: an answer is computed token by token, which rounds differently.
+        # Its last two tokens are always prefilled, one for its logits, and one so that it isn't alone.
         self._keys = prefix_keys(answer.owner, answer.token_ids[:-2])
         self.reuse_limit = answer.prompt_length
         self.feed: Feed | None = None  # what its decoder is waiting for
-        self.fed_at = 0  # the length of that feed's sequence before it
         self.draft: DraftModel | None = None
         self.passes = 0  # of the target, that gave tokens
-        self.has_begun = self.is_cancelled = self.is_closed = False
+        self.has_begun = self.is_decoding = self.is_cancelled = self.is_closed = False
         self.error: BaseException | None = None
+        self._arrival, self._fed_at = next(_arrivals), 0  # the latter is the length of the feed's sequence before it
+        self._output: StepOutput | None = None  # of the step under way
         self._drafters: list[Drafter] = []
         self._policy: Policy | None = None
         self._held = ExitStack()
 
+    def arrival(self) -> int:
+        return self._arrival
+
     @property
     def is_over(self) -> bool:
         return bool(self.answer.finish_reason or self.is_cancelled or self.error)
+
+    @property
+    def is_drafting(self) -> bool:
+        return self.feed is not None and self.feed.sequence is not self.cache
 
     @property
     def reusable(self) -> int:
@@ -66,47 +79,87 @@ class Request:
 
     @property
     def is_cached(self) -> bool:
-        """Whether reading its prompt would add nothing to the prefix cache."""
+        """Whether its prefill would add nothing to the prefix cache."""
         return self.reusable == len(self._keys_up_to(self.answer.prompt_length)) * BLOCK
 
     def gains_by_waiting_for(self, other: "Request") -> bool:
-        """Whether the next block that this one would have to read is one that the other is about to."""
+        """Whether the next block that this one would have to prefill is one that the other is about to."""
         place = len(self.pair.target.pool.match(self._keys))
         ours, theirs = (each._keys_up_to(each.answer.prompt_length)[place : place + 1] for each in (self, other))
         return bool(ours) and ours == theirs and other.cache.length <= place * BLOCK
 
     def open(self) -> None:
-        """Reserve its caches, or none of them if one has no room."""
+        """Open its caches, or none of them if one has no room."""
         pair, answer = self.pair, self.answer
+        # A preempted request comes back with room for its answer to double, so that it is seldom recomputed.
+        tokens = len(answer.token_ids) + len(answer.output_ids)
+        reserved = tokens if self.is_preemptible and tokens < answer.capacity else None
         with ExitStack() as held:
-            self.cache = held.enter_context(closing(pair.target.open(answer.capacity, answer.settings.exact)))
+            self.cache = held.enter_context(closing(pair.target.open(answer.capacity, answer.settings.exact, reserved)))
             self._drafters = [held.enter_context(closing(kind(pair, answer))) for kind in self._kinds]
             self.draft = next((each for each in self._drafters if isinstance(each, DraftModel)), None)
+            if self.draft:
+                self.draft.cache.reserve(min(reserved or 2**32, self.draft.cache.capacity + MAX_WIDTH))
             self._policy = policy = self._choose_policy() if self._drafters else None
             work = decode_speculatively(answer, self.cache, policy) if policy else decode_plainly(answer, self.cache)
             self.work, self._held = held.enter_context(closing(work)), held.pop_all()
 
     def begin(self) -> None:
-        """Take what the prefix cache has. As late as can be, since others may be reading the same start."""
-        self.answer.cached_tokens = self.cache.reuse(self._keys_up_to(self.reusable))
+        """Take what the prefix cache has. As late as can be, since others may be prefilling the same start."""
+        reused = self.cache.reuse(self._keys_up_to(self.reusable))
+        if not self.passes:
+            self.answer.cached_tokens = reused
         for drafter in self._drafters:
             drafter.begin()
         self.has_begun = True
+
+    def advance(self, logits: Logits | None) -> None:
+        """Run its decoder until it needs a model again, or its step has ended."""
+        if not self.has_begun:
+            self.begin()
+        self.feed = None
+        if isinstance(item := self.work.send(logits), StepOutput):
+            self._output = item
+        else:
+            self.feed, self._fed_at = item, item.sequence.length
+
+    def undo_feed(self) -> None:
+        """A pass that failed, or met Ctrl-C, may have left slots that it never wrote."""
+        if self.feed:
+            self.feed.sequence.roll_back(self._fed_at)
 
     def share_passes_with(self, others: int) -> None:
         if isinstance(self._policy, GrowingTree) and self.answer.settings.same_text:
             self._policy.reprice(self.pair.costs.shared_by(1 + others))
 
-    def end_step(self, output: StepOutput, timing: Timing) -> None:
+    def end_step(self, timing: Timing) -> None:
+        output, self._output = self._output, None
+        if not output:
+            return
         self.passes += bool(output.tokens)
+        self.is_decoding |= bool(output.tokens)
         if output.kind == "prefill":
             self.pair.target.pool.cache(self.cache, self._keys_up_to(self.cache.length))
         if self.on_step:
             self.on_step(output, timing)
 
-    def close(self) -> None:
+    def release(self) -> None:
+        """Free its caches. The answer stays, and opening again resumes it."""
+        self.undo_feed()
         self._held.close()
-        self._drafters, self._policy, self.feed, self.is_closed = [], None, None, True
+        self._drafters, self._policy, self.feed, self._output = [], None, None, None
+        self.has_begun = self.is_decoding = False
+
+    @contextmanager
+    def keeping_errors(self) -> Iterator[None]:
+        """An error is kept for the request's own caller, who may not be the one running this step."""
+        try:
+            yield
+        except Exception as error:
+            self.error = error
+        except BaseException:
+            self.error = RuntimeError("This answer was interrupted. Ask for it again.")
+            raise
 
     def _keys_up_to(self, tokens: int) -> list[Key]:
         """In the units at which a prefill can be resumed, and still round as a fresh one."""
@@ -118,8 +171,8 @@ class Request:
         others = [each for each in self._drafters if each is not self.draft]
         if settings.k != "auto":
             return FixedChain(self.answer, self.draft, others, settings.k)
-        models: list[LanguageModel] = [pair.target, *([self.draft.cache.model] if self.draft else [])]
+        models = [pair.target, *([self.draft.cache.model] if self.draft else [])]
         branches = settings.shape != "chain" and settings.same_text and all(model.can_branch for model in models)
         # Under rejection sampling, timings would keep a seed from repeating.
         costs = pair.costs if settings.same_text else Costs()
-        return GrowingTree(self.answer, None if pair.draft_is_useless else self.draft, others, costs, branches)
+        return GrowingTree(self.answer, self.draft, others, costs, branches)

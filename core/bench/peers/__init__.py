@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from core import machine
 from core.bench.study import Study
-from core.engine.clock import collector_paused
+from core.engine.batch import collector_paused
 from core.errors import Message, Setting, UserError
 from core.models.setup import Setup
 from core.models.spec import PairSpec

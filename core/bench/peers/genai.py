@@ -17,7 +17,7 @@ from core.backends.selfcheck import SAMPLE
 from core.bench.peers import Terms
 from core.bench.study import Study
 from core.bench.trial import peer_lane
-from core.engine.clock import collector_paused
+from core.engine.batch import collector_paused
 from core.models.store.prepare import prepare_pair
 from core.progress import Progress, Report
 from core.prompts import Prompt

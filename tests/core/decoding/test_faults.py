@@ -224,3 +224,13 @@ def test_lookup_alone_copies_a_passage_in_few_passes():
     lane = race(pair, passage.decode() + "\n").speculative
     assert lane.text == passage.decode()
     assert metrics.tokens_per_pass([lane]) > 3
+
+
+def test_a_prompt_of_ids_that_ends_inside_a_character_gives_the_character():
+    answer, _ = decode(toy_pair(ToyModel(reciting("🍵!".encode()[3:], 4)), None), [1, *"🍵".encode()[:3]])
+    assert "".join(answer.transcript.pieces) == "🍵!"
+
+
+def test_a_seed_of_minus_one_is_a_fresh_one_and_the_shape_tree_is_auto():
+    assert len({Settings(seed=-1).seed for _ in range(4)}) > 1
+    assert Settings(shape="tree") == Settings()

@@ -80,3 +80,4 @@ def test_a_good_draft_spares_the_target_the_phrases_that_the_answer_leaves():
     costs = Costs(by_width=tuple(1 + 0.04 * extra for extra in range(17)), draft=0.15, draft_prefill=0.001)
     _, steps = decode(replace(toy_pair(ToyModel(logits), ToyModel(logits)), costs=costs), letters)
     assert sum(len(step.guesses) - step.kept for step in steps) < len(phrases)
+    assert sum(step.kept for step in steps) > 5 * len(phrases)  # and not by guessing nothing

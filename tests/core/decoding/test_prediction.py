@@ -1,4 +1,4 @@
-"""Predicted outputs, wide rounds, and what a drafter may keep between answers."""
+"""Predicted outputs and wide rounds."""
 
 import random
 import string
@@ -10,8 +10,6 @@ from core import Record, Settings, UserError, generate, race
 from core.backends.base import MAX_WIDTH
 from core.bench import bench
 from core.bench.study import Study
-from core.drafters import drafter, lookup
-from core.engine.engine import forget
 from core.models.costs import Costs
 from core.prompts import Prompt
 from demo.cli.options import decoding_flags
@@ -54,6 +52,18 @@ def test_it_finds_its_place_again(answer, unused, most_passes):
     assert result.text == answer and result.usage.passes <= most_passes
     assert result.usage.rejected_prediction_tokens == pytest.approx(unused, abs=2)
     assert result.usage.accepted_prediction_tokens + result.usage.rejected_prediction_tokens == 300
+
+
+@pytest.mark.parametrize(("answer", "prediction"), [(A, A[:70] + "#" + A), (A + A, A), (A + B + A, A + A + B + A)])
+def test_no_more_is_accepted_than_the_answer_and_the_prediction_have(answer, prediction):
+    accepted = usage(writing(answer), prediction=prediction).accepted_prediction_tokens
+    assert 0.9 * min(len(answer), len(prediction)) <= accepted <= min(len(answer), len(prediction))
+
+
+@pytest.mark.parametrize("filler", ["0123 " * 30_000, words(9, 150_000)], ids=["unlike", "of the same tokens"])
+def test_a_match_is_found_however_far_into_the_prediction(filler):
+    counts = usage(writing(A), prediction=filler + A + filler[:1000])
+    assert counts.accepted_prediction_tokens >= 98 and counts.passes < 20
 
 
 def test_it_keeps_its_place_among_repeats():
@@ -130,32 +140,3 @@ def test_bench_gives_each_prompt_its_own_prediction_and_a_follow_up_none():
     trials = list(bench.trials(Study(writing(A), prompts, Settings(max_new_tokens=100))))[:3]
     sources = [{guess.source for step in trial.challenger.steps for guess in step.guesses} for trial in trials]
     assert ["prediction" in each for each in sources] == [True, False, False]
-
-
-@pytest.fixture
-def found(monkeypatch):
-    """For each answer, how many earlier ones its drafter's state knew of."""
-    counts = []
-
-    def begin(self):
-        counts.append(self.state.get("answers", 0))
-        self.state["answers"] = counts[-1] + 1
-
-    monkeypatch.setattr(lookup.Lookup, "begin", begin)
-    return counts
-
-
-def test_a_drafters_state_is_one_owners_and_the_oldest_owner_goes(found, monkeypatch):
-    monkeypatch.setattr(drafter, "MOST_OWNERS", 2)
-    pair = writing("abc")
-    for owner in ["a", "b", "a", None, None, "c", "a", "b"]:
-        usage(pair, owner=owner)
-    forget(pair, "a")
-    usage(pair, owner="a")
-    assert found == [0, 0, 1, 0, 0, 0, 2, 0, 0]
-
-
-def test_a_race_and_rejection_sampling_neither_find_state_nor_leave_any(found):
-    pair = writing("abc")
-    usage(pair), race(pair, "x"), usage(pair, rule="rejection", temperature=1), usage(pair)
-    assert found == [0, 0, 0, 1]

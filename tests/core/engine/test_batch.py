@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from core import Race, Settings, generate, load_pair, stream
+from core.backends.base import MAX_WIDTH
 from core.backends.blocks import BLOCK, BlockPool
 from core.decoding.answer import Answer
 from core.engine.batch import Batch
@@ -44,6 +45,7 @@ def written(*requests):
 
 def churn(pair, seed, actions):
     """Streams and races arrive, pause, are dropped and are forgotten at random. Each must write what it does alone."""
+    assert pair.setup.bit_identical
     chance, live, done, longest = random.Random(seed), [], [], pair.target.max_context - 60
     starts = ["".join(chance.choices("abcdefgh ", k=longest)) for _ in range(2)]
     with ExitStack() as paused:
@@ -76,7 +78,7 @@ def churn(pair, seed, actions):
     for result, prompt, settings in results:
         alone = generate(pair, prompt, owner=None, **settings)
         assert result.token_ids == alone.token_ids
-        assert result.logprobs == alone.logprobs or not pair.setup.bit_identical  # so the very logits are the same
+        assert result.logprobs == alone.logprobs  # so the very logits are the same
     for owner in ("ada", "bob"):
         forget(pair, owner)
     assert_no_block_is_held(pair)
@@ -142,9 +144,94 @@ def test_requests_wait_for_a_full_pool_and_a_cancelled_one_frees_its_share():
     assert_no_block_is_held(pair)
 
 
+def test_sixteen_chats_without_a_cap_run_at_once():
+    pair, batch = wordy_pair(max_context=512), Batch()
+    requests = [submit(pair, batch, "x" * 40, drafter="auto", max_new_tokens=10**6) for _ in range(16)]
+    run(pair, batch, 20)
+    assert batch.running == requests and all(written(*requests))
+
+
+def outgrow(pair, prompts, **settings):
+    """Answers that together need more than the pool holds. Each must get the very logits that it gets alone."""
+    batch, settings = Batch(), {"drafter": "auto", "max_new_tokens": 10**6, "logprobs": 0} | settings
+    requests = [submit(pair, batch, prompt, "me", **settings) for prompt in prompts]
+    preempted = set()
+    while len(batch):
+        run(pair, batch, 1)
+        preempted |= {request for request in batch.waiting if request.passes}
+    assert preempted and requests[0] not in preempted
+    for request in requests:
+        assert not request.error and (request not in preempted or request.answer.cached_tokens == 0)
+    for request in [requests[0], *sorted(preempted, key=Request.arrival)[-2:]]:
+        alone = generate(pair, prompts[requests.index(request)], owner=None, **{"seed": 0} | settings)
+        assert (request.answer.output_ids, request.answer.logprobs) == (alone.token_ids, alone.logprobs)
+    forget(pair, "me")
+    assert_no_block_is_held(pair)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 1}, {"k": 4, "stop": "tttt"}, {"temperature": 1, "rule": "rejection", "drafter": "none"}],
+)
+@pytest.mark.parametrize("make", [long_memory, foreign_pair])
+def test_the_newest_is_preempted_when_blocks_run_out_and_resumes_with_the_same_text(make, settings):
+    outgrow(make(max_context=128, pool=256), [letter * 25 for letter in "abcd"], **settings)
+
+
+@pytest.mark.parametrize("kernels", ["standard", "fused"])
+def test_so_it_does_on_real_kernels(qwen, kernels):
+    pair = replace(load_pair(**qwen, kernels=kernels, max_context=128), stop_tokens=frozenset())
+    outgrow(pair, [f"{number} " * 10 for number in range(6)], temperature=1)
+
+
+def test_timed_requests_and_rejection_sampling_are_never_preempted():
+    pair, settings = long_memory(max_context=128), {"temperature": 1, "rule": "rejection", "seed": 3}
+    chats = [stream(pair, letter, max_new_tokens=200) for letter in "abc"]
+    assert all(map(next, chats))
+    sampled = stream(pair, "x", **settings)
+    with Race(pair, "x", Settings(max_new_tokens=20)) as running:
+        next(iter(running))
+        text = next(sampled)
+        assert all([*map(list, chats)])
+        assert [step.kind for _, step in running].count("prefill") == 1  # the other lane's
+    assert text + "".join(sampled) == generate(pair, "x", **settings).text
+
+
+def test_a_short_request_overtakes_one_that_has_no_room_and_later_gives_way_to_it():
+    pair, batch = wordy_pair(pool=4 * BLOCK), Batch()
+    first, long = submit(pair, batch, "a" * 40), submit(pair, batch, "b" * 100)
+    short, endless = submit(pair, batch, "c", max_new_tokens=1), submit(pair, batch, "d", max_new_tokens=100)
+    run(pair, batch, 5)
+    assert short.is_closed and batch.running == [first, endless]
+    run(pair, batch, 10)
+    assert first.is_closed and batch.running == [long]
+    run(pair, batch)
+    assert written(long, endless) == [10, 100]
+
+
+@pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("model", ["target", "draft"])
+def test_a_failed_prefill_caches_no_block_that_it_did_not_write(model, failure):
+    pair, prompt, settings = long_memory(), "Be brief. " * 20, {"max_new_tokens": 20, "k": 4, "drafter": "model"}
+    fresh = generate(pair, prompt, owner=None, **settings)
+
+    def fail(feeds):
+        feeds[0].sequence.extend(feeds[0])
+        raise failure
+
+    with mock.patch.object(getattr(pair, model), "forward", fail), pytest.raises(failure):
+        generate(pair, prompt, **settings)
+    assert not getattr(pair, model).pool.cached
+    again = generate(pair, prompt, **settings)
+    assert again == fresh and again.usage.passes == fresh.usage.passes
+
+
 def test_requests_wait_for_the_pool_of_a_foreign_draft_which_reserves_more_than_the_target():
-    pair, batch = foreign_pair(pool=4 * BLOCK), Batch()
+    pair, batch = foreign_pair(pool=2 * (2 * BLOCK + MAX_WIDTH)), Batch()
+    pair.target.pool = BlockPool(4 * (BLOCK + MAX_WIDTH), 0)
     requests = [submit(pair, batch, prompt, k=2, drafter="auto", max_new_tokens=14) for prompt in "abcd"]
+    for request in requests:
+        request.is_preemptible = False
     run(pair, batch, 1)
     assert len(batch.running) == 2
     run(pair, batch)
@@ -155,7 +242,7 @@ def test_requests_wait_for_the_pool_of_a_foreign_draft_which_reserves_more_than_
 
 def test_a_pool_that_nothing_can_empty_is_an_error_and_the_next_request_works():
     pair = wordy_pair(pool=BLOCK)
-    with closing(pair.target.open(20)), pytest.raises(RuntimeError, match="KV cache is full"):
+    with closing(pair.target.open(20, reserved=20)), pytest.raises(RuntimeError, match="KV cache is full"):
         generate(pair, "a", max_new_tokens=10)
     assert generate(pair, "a", max_new_tokens=10).finish_reason == "length"
 

@@ -1,6 +1,8 @@
 """Threads share a pair."""
 
 import gc
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +11,13 @@ from functools import partial
 
 import pytest
 
-from core import Race, Settings, generate, race, stream
-from core.backends.base import POOL_CONTEXTS
-from core.backends.blocks import BLOCK
+from core import Race, Settings, UserError, generate, race, stream
 from core.engine.engine import forget
 from core.models import loading
 from tests.toy import SETUP, assert_no_block_is_held, wordy_pair
 
 PATIENCE = 120  # seconds; only a deadlock takes them
-WHOLE = {"max_new_tokens": 64}  # reserves a whole context
+WHOLE = {"max_new_tokens": 64}  # fills a whole context
 
 
 def together(*calls):
@@ -38,7 +38,7 @@ def together(*calls):
 
 def cramped_pair(during_pass=lambda: time.sleep(0)):
     """It has the pool that a real one has, and fails if two threads, or the collector, are ever in it at once."""
-    pair, busy = wordy_pair(max_context=64, pool=POOL_CONTEXTS * (64 + BLOCK)), threading.Lock()
+    pair, busy = wordy_pair(max_context=64), threading.Lock()
 
     def alone(method, pause, *arguments):
         assert busy.acquire(blocking=False)
@@ -138,7 +138,9 @@ def test_a_failure_goes_to_its_own_caller_whoever_ran_into_it():
     list(streams[1])
     with pytest.raises(ZeroDivisionError):
         list(streams[0])
-    assert streams[0].result is None and all(list(each) is not None and each.result for each in streams[1:])
+    for each in streams[2:]:
+        list(each)
+    assert [each.result for each in streams] == [None, *(generate(pair, prompt, **WHOLE) for prompt in "abc")]
 
 
 def test_a_stream_or_race_that_is_dropped_in_mid_pass_is_freed_after_it(monkeypatch):
@@ -165,7 +167,7 @@ def test_a_stream_or_race_that_is_dropped_in_mid_pass_is_freed_after_it(monkeypa
 def test_other_weights_load_once_however_many_ask(monkeypatch):
     loads, target = [], SETUP.target.model_copy(update={"precision": "fp16"})
 
-    def load(*_):
+    def load(*_, **__):
         loads.append(time.sleep(0.05))
         return replace(wordy_pair(), draft=None, setup=SETUP.model_copy(update={"target": target}))
 
@@ -185,6 +187,41 @@ def test_waiting_for_another_thread_is_on_no_lanes_clock(monkeypatch):
 
     pair = cramped_pair(tick)
     with ThreadPoolExecutor(1) as other, Race(pair, "x", Settings(max_new_tokens=20)) as running:
-        for _ in running:
-            other.submit(generate, pair, "y", max_new_tokens=3)
+        others = [other.submit(generate, pair, "y", max_new_tokens=3).result() for _ in running]
         assert running.record().autoregressive.steps[-1].clock == 20
+    assert len(others) > 20 and now[0] > 20 + len(others)
+
+
+def test_a_stream_goes_on_while_a_race_loads_its_contender(monkeypatch):
+    target, answered = SETUP.target.model_copy(update={"precision": "fp16"}), []
+
+    def load(*_, **__):
+        answered.extend(together(lambda: generate(pair, "x", max_new_tokens=2).finish_reason))
+        return replace(wordy_pair(), draft=None, setup=SETUP.model_copy(update={"target": target}))
+
+    monkeypatch.setattr(loading, "load_spec", load)
+    pair = wordy_pair()
+    assert race(pair, "x", baseline="fp16", max_new_tokens=4).identical and answered == ["length"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_answers_or_says_why_it_cannot():
+    def forked():
+        if not (child := os.fork()):
+            code = 1
+            try:
+                signal.alarm(PATIENCE)
+                code = 0 if generate(pair, "x", max_new_tokens=4) == expected else 1
+            except UserError as error:
+                code = 2 if "spawn" in str(error) else 1
+            finally:
+                os._exit(code)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    pair, codes = wordy_pair(), []
+    expected, forward = generate(pair, "x", max_new_tokens=4), pair.target.forward
+    assert forked() == 0
+    pair.target.forward = lambda feeds: codes.extend(together(forked)) or forward(feeds)
+    generate(pair, "y", max_new_tokens=1)
+    assert codes == [2]
