@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from core import errors
-from core.backends.base import POOL_CONTEXTS
+from core.backends.base import MAX_WIDTH, pool_tokens
 from core.backends.blocks import BLOCK
 from core.bench.comparison import Cell as Cell
 from core.bench.comparison import Comparison
@@ -82,6 +82,10 @@ class Study:
     def encode(self, prompt: Prompt) -> list[int]:
         return self.pair.encode_prompt(prompt.messages, self.settings).tokens
 
+    def reserved(self, prompt: Prompt, settings: Settings) -> int:
+        """The most tokens of the KV pool that a timed request takes."""
+        return len(self.encode(prompt)) + settings.max_new_tokens + MAX_WIDTH + BLOCK
+
     def follow_up(self, prompt: Prompt, answer: str) -> Prompt | None:
         """The conversation's next turn after this answer, if it has one that fits."""
         if not prompt.follow_ups:
@@ -112,9 +116,8 @@ class Study:
         results = {name: Comparison([], self.conversations) for name in entrants}
         for place, prompt in enumerate(self.prompts):
             self.report(Progress(f"{doing}: prompt {place + 1} of {len(self.prompts)}", place / len(self.prompts)))
-            tokens = len(self.encode(prompt)) + settings.max_new_tokens + BLOCK
             context = min(model.max_context for model in (self.pair.target, self.pair.draft) if model)
-            at_once = max(2, POOL_CONTEXTS * context // tokens - 1)
+            at_once = max(2, pool_tokens(context) // self.reserved(prompt, settings) - 1)
             names = list(entrants)
             for start in range(0, len(names), at_once):
                 some = {name: entrants[name].predicting(prompt.prediction) for name in names[start : start + at_once]}

@@ -73,7 +73,7 @@ def _predict(study: Study, measured: Comparison, k: int) -> float | None:
 def _chart(rows: list[dict[str, Cell]]) -> Chart:
     measured = series_of([row for row in rows if row["k"] != "auto"], "drafter", "k", "decode_speedup")
     series = {f"drafter {name}": points for name, points in measured.items()}
-    if predicted := [(row["k"], row["predicted"]) for row in rows if row["predicted"] is not None]:
-        series["model, predicted"] = predicted
+    if predicted := [row for row in rows if row["predicted"] is not None]:
+        series["model, predicted"] = [(row["k"], row["predicted"]) for row in predicted]
     series["K auto"] = [(k, rows[-1]["decode_speedup"]) for k in (KS[0], KS[-1])]
     return Chart("lines", "K", "decode speed-up", series)

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from core.backends.blocks import BLOCK
 from core.bench.study import Study
 from core.bench.trial import TIME_SLICE_SECONDS, entrant
 from core.engine.batch import Batch
@@ -52,7 +51,7 @@ class Traffic:
 
 def serve(study: Study, sides: Mapping[str, Runner[None]], prompts: list[Prompt], callers: int) -> Iterator[None]:
     """Yields after each step. The sides interleave only if both fit the KV pool, or one would be timed waiting."""
-    sizes = sorted(len(study.encode(prompt)) + study.settings.max_new_tokens + BLOCK for prompt in prompts)
+    sizes = sorted(study.reserved(prompt, study.settings) for prompt in prompts)
     models = filter(None, (study.pair.target, study.pair.draft))
     both_fit = all(model.pool.has_room(2 * sum(sizes[-callers:])) for model in models)
     for together in [sides] if both_fit else [{name: side} for name, side in sides.items()]:

@@ -61,8 +61,8 @@ def deploy(
     title, races = serve.check_title(title), [serve.read_record(file) for file in records or []]
     page = bundle.Page(title, serve.read_examples(examples, field, serve.LIMITS, Settings()), loop, *duel)
     # For each repository of published models, the model that it holds.
-    originals = dict(zip(bundle.model_repositories(space), filter(None, (spec.target, spec.draft)), strict=False))
-    originals = originals if publish_models else {}
+    target, draft = bundle.model_repositories(space)
+    originals = {target: spec.target} | ({draft: spec.draft} if spec.draft else {}) if publish_models else {}
     with tempfile.TemporaryDirectory() as scratch, terminal.showing_progress() as report:
         # 1. What must be private. A conversion is no more public than its original, or than its Space.
         publisher = None if dry_run else publish.Publisher(force, report)
@@ -79,7 +79,7 @@ def deploy(
         if static:
             contents = bundle.write_static(folder, title, races)
         else:
-            used = replace(spec, **dict(zip(("target", "draft"), originals, strict=False)))
+            used = replace(spec, target=target, draft=spec.draft and draft) if originals else spec
             preloads = [name for name in originals if name not in hidden] if originals else _preloads(used)
             contents = bundle.write_app(folder, used, page, preloads)
         files = dict(zip(originals, models.convert(spec, report) if publisher and originals else [], strict=False))

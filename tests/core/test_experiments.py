@@ -4,8 +4,7 @@ from importlib.util import find_spec
 import pytest
 
 from core import Settings, UserError, load_pair
-from core.backends.base import POOL_CONTEXTS
-from core.backends.blocks import BLOCK
+from core.backends.base import pool_tokens
 from core.backends.uncached import Uncached
 from core.bench import batch, drafts, paper, stack, sweep
 from core.bench.comparison import Comparison
@@ -61,7 +60,7 @@ def test_every_turn_of_a_conversation_reaches_every_decoder(name, answers):
     run_experiment(name, Study(wordy_pair(), [prompt], Settings(max_new_tokens=3, system="Be brief")))
     first = ("Be brief", "user", "assistant", "user")
     second = (*first, bytes(answers[0].output_ids).decode(), "And then?")
-    assert {tuple(message.content for message in answer.messages) for answer in answers} == {first, second}
+    assert {tuple(message.content for message in answer.prompt.messages) for answer in answers} == {first, second}
 
 
 def test_sweep_measures_every_choice_beside_the_prediction():
@@ -95,7 +94,7 @@ def test_sweep_predicts_against_a_plain_pass_without_exact_mode():
 
 
 def test_lanes_with_a_foreign_draft_run_only_as_many_at_once_as_its_pool_holds():
-    pair, settings = foreign_pair(max_context=256, pool=POOL_CONTEXTS * (256 + BLOCK)), Settings(max_new_tokens=40)
+    pair, settings = foreign_pair(max_context=256, pool=pool_tokens(256)), Settings(max_new_tokens=40)
     entrants = {str(k): entrant("speculative", pair, settings.but(k=k)) for k in range(1, 9)}
     done = Study(pair, [Prompt("x")], settings).race(entrants, settings, "")
     assert [len(lane.token_ids) for each in done.values() for lane in each.lanes] == [40] * 8
