@@ -16,8 +16,7 @@ from core.backends.quantization import Floats
 @jit
 def rotate_and_cache(team: Team, x: Activations, model: Weights, cache: Cache, batch: ForwardBatch, layer: int) -> None:
     """Give queries and keys their positions, and put keys and values in the cache."""
-    kv_heads, size = cache.shape[2], cache.shape[4]
-    group = x.queries.shape[1] // len(x.qkv)
+    kv_heads, group, size = model.kv_heads, model.group, cache.shape[4]
     for kv_head in share(team, kv_heads):
         for span in range(len(batch.blocks)):
             for row in range(batch.span_starts[span], batch.span_starts[span + 1]):
@@ -43,10 +42,9 @@ def rotate_and_cache(team: Team, x: Activations, model: Weights, cache: Cache, b
 
 
 @jit
-def attend(team: Team, x: Activations, cache: Cache, batch: ForwardBatch, layer: int) -> None:
+def attend(team: Team, x: Activations, model: Weights, cache: Cache, batch: ForwardBatch, layer: int) -> None:
     """softmax(q kᵀ) v. A task is one KV head for one span, whose queries all share each load of a key or a value."""
-    kv_heads, size = cache.shape[2], cache.shape[4]
-    group = x.queries.shape[1] // len(x.qkv)
+    kv_heads, group, size = model.kv_heads, model.group, cache.shape[4]
     for task in share(team, kv_heads * len(batch.blocks)):
         span, kv_head = divmod(task, kv_heads)
         first, end, table = batch.span_starts[span], batch.span_starts[span + 1], batch.blocks[span]

@@ -13,7 +13,7 @@ def forward(team: Team, model: Weights, cache: Cache, batch: ForwardBatch, x: Ac
         add_and_norm(team, x, batch.rows, model.qkv.factors[layer], model.epsilon)
         matmul(team, x, model.qkv, layer, x.qkv)
         rotate_and_cache(team, x, model, cache, batch, layer)
-        attend(team, x, cache, batch, layer)
+        attend(team, x, model, cache, batch, layer)
         quantize(team, x, x.attended, model.output.factors[layer])
         matmul(team, x, model.output, layer, x.update)
 

@@ -31,7 +31,7 @@ class TokenRow(NamedTuple):
 
 
 class FusedModel(LanguageModel):
-    can_skip_ahead = can_branch = True
+    can_branch = True
     prefill_unit = 1
 
     def __init__(self, folder: Path, max_context: int, threads: int, code_cache: Path) -> None:
@@ -89,9 +89,6 @@ class FusedModel(LanguageModel):
     def _run(self, rows: list[TokenRow]) -> Logits:
         spans = self._spans(rows)
         tables = [self.pool.blocks(span[0].sequence, span[-1].slot + 1) for span in spans]
-        if self.pool.end > len(self._cache):  # a tree's slots aren't reserved
-            full, self._cache = self._cache, aligned((self.pool.end * 9 // 8, *self._cache.shape[1:]), np.uint16)
-            self._cache[: len(full)] = full
         longest = max(map(len, tables))
         batch = ForwardBatch(
             slots=_indices([row.slot for row in rows]),

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from core.backends.base import Feed, Sequence, UnsupportedError
+from core.backends.blocks import BLOCK, CacheFullError
 from core.backends.fused import arrays, model, team, weights
 from core.backends.fused.dot import CHUNK, INPUT_NORM, INPUT_PAIR, WEIGHT_NORM
 from core.backends.fused.model import FusedModel
@@ -209,12 +210,15 @@ def test_random_trees_rollbacks_and_bad_feeds_in_shared_passes(load, fences, see
     assert sorted(fused.pool.free) == list(range(fused.pool.end))
 
 
-def test_the_cache_grows_where_a_tree_takes_more_slots_than_were_reserved(load, fences):
+def test_a_tree_that_overfills_the_cache_is_refused_and_changes_no_sequence(load, fences):
     fused = load(context=33)
-    with closing(fused.open(33)) as sequence:
+    with closing(fused.open(33)) as other, closing(fused.open(33)) as sequence:
         fused.forward([Feed(sequence, TEXT[:32])])
-        (logits,) = fused.forward([Feed(sequence, list(range(70)) * 4, parents=[31] * 280)])
-    assert fused.pool.end > fused.pool.size
+        leaves = fused.pool.end * BLOCK
+        with pytest.raises(CacheFullError):
+            fused.forward([Feed(other, [1]), Feed(sequence, [1] * leaves, parents=[31] * leaves)])
+        assert (other.length, sequence.length) == (0, 32)
+        (logits,) = fused.forward([Feed(sequence, list(range(70)), parents=[31] * 70)])
     np.testing.assert_array_equal(logits[0], afresh(load(), [*TEXT[:32], 69])[-1])
 
 
