@@ -83,27 +83,38 @@ def watch(url, count, received):
         pool.map(one, range(count))
 
 
-def watchers(url):
-    """Races with and without 50 watchers, interleaved. The watchers share this machine, which only adds to the cost."""
-    presenter, ratios = Visitor(url, SECRET).wait_for_models(), []
+def watchers(url, process):
+    """Races with and without 50 watchers, interleaved.
 
-    def lane_seconds():
-        steps = [event for event in presenter.start(PROMPT, max_new_tokens=48) if event["type"] == "step"]
-        return sum({event["lane"]: event["step"]["clock"] for event in steps}.values())
+    The check is of the server's CPU time, as a share of the lanes'. Wall time also holds whatever else the machine
+    is doing, these watchers included, so it is only printed.
+    """
+    presenter, ratios, shares = Visitor(url, SECRET).wait_for_models(), [], []
+
+    def race():
+        """The lanes' seconds, and the server's CPU time for each second of theirs."""
+        began = sum(process.cpu_times()[:2])
+        record = presenter.race(PROMPT, max_new_tokens=48)["record"]
+        lanes = [record[lane]["steps"] for lane in ("autoregressive", "speculative")]
+        theirs = sum(step["cpu_seconds"] for steps in lanes for step in steps)
+        return sum(steps[-1]["clock"] for steps in lanes), (sum(process.cpu_times()[:2]) - began) / theirs
 
     for _ in range(5):
-        alone = lane_seconds()
+        alone = race()
         received = multiprocessing.Value("i", 0)
         crowd = multiprocessing.Process(target=watch, args=(url, 50, received))
         crowd.start()
         wait_until(lambda received=received: received.value == 50)  # all have caught up with the last race
-        ratios.append(lane_seconds() / alone)
+        watched = race()
+        ratios.append(watched[0] / alone[0])
+        shares.append(watched[1] - alone[1])
         wait_until(lambda received=received: received.value == 100)
         crowd.kill()
         crowd.join()
-    slowdown = statistics.median(ratios) - 1
-    print(f"50 watchers slow the lanes by {slowdown:+.1%} (median of {[round(ratio, 3) for ratio in ratios]})")
-    return slowdown < 0.15
+    share, slowdown = statistics.median(shares), statistics.median(ratios) - 1
+    print(f"50 watchers cost the server {share:+.1%} of the lanes' CPU time")
+    print(f"  The lanes' clocks move by {slowdown:+.1%} (median of {[round(ratio, 3) for ratio in ratios]})")
+    return share < 0.15
 
 
 def main():
@@ -123,7 +134,7 @@ def main():
         with program("--pair", options.pair) as (process, link):
             url = public(link)
             if options.only != "full-room":
-                passed.append(watchers(url))
+                passed.append(watchers(url, psutil.Process(process.pid)))
             if options.only != "watchers":
                 passed.append(full_room(url, SECRET, psutil.Process(process.pid)))
     sys.exit(0 if all(passed) else 1)
