@@ -30,8 +30,8 @@ def as_messages(prompt: PromptLike, system: str | None = None, may_be_blank: boo
         raise UserError(f"A prompt is text or a list of messages, not {type(turns).__name__}. Write [{EXAMPLE}].")
     if not turns:
         raise UserError(f"The conversation is empty. Give text, or a list such as [{EXAMPLE}].")
-    names = ["The prompt"] if isinstance(prompt, str) else [f"Turn {number + 1}" for number in range(len(turns))]
-    messages = [_message(turn, name) for turn, name in zip(turns, names, strict=True)]
+    name = "The prompt" if isinstance(prompt, str) else "Turn {}"
+    messages = [_message(turn, name.format(number)) for number, turn in enumerate(turns, 1)]
     questions = [message.content for message in messages if message.role == "user"]
     if not (may_be_blank or (questions and questions[-1].strip())):
         name = f"Turn {len(questions)}" if len(questions) > 1 else "The prompt"
@@ -64,8 +64,9 @@ def _text(content: object, name: str) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        if others := [part for part in content if not isinstance(part.get("text"), str)]:
+        texts = [part.get("text", part.get("refusal")) for part in content]
+        if others := [part for part, text in zip(content, texts, strict=True) if not isinstance(text, str)]:
             kind = others[0].get("type")
             raise UserError(f"{name}'s content isn't text: it has a part of type {kind!r:.40}. Remove that part.")
-        return "\n".join(part["text"] for part in content)
+        return "\n".join(texts)
     raise UserError(f"{name}'s content isn't text. Give it as one string.")

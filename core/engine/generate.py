@@ -1,6 +1,5 @@
 """The decoder to take home: one request in the batch that all of a pair's callers share."""
 
-import secrets
 import weakref
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,7 +9,6 @@ from typing import Any
 from core.conversation import PromptLike
 from core.decoding.answer import Answer, FinishReason
 from core.decoding.logprobs import TokenLogprobs
-from core.decoding.settings import SEEDS
 from core.drafters.prediction import Prediction
 from core.engine.engine import engine_of
 from core.engine.request import Request
@@ -41,15 +39,14 @@ class Generation:
 
 
 class Stream(Iterator[str]):
-    """An answer's text in pieces, as they are written. Once they have run out, `result` is the whole.
+    """An answer's text in pieces, as they are generated. Once they have run out, `result` is the whole.
 
     Any thread may close it. One that is waiting for a piece then gets no more, and there is no `result`.
     """
 
     def __init__(self, request: Request) -> None:
         self.result: Generation | None = None
-        self.piece_logprobs: list[TokenLogprobs] = []  # of the tokens that make up the latest piece, if asked for
-        self._shown = 0  # tokens, up to the last that gave text; the rest may prove to be a stop text
+        self.prompt, self.logprobs = request.answer.prompt, request.answer.logprobs  # the list grows with the text
         self._request, self._engine = request, engine_of(request.pair)
         self._unsent, self._given = [request], 0  # it joins the batch when it is first asked for a piece
         self._cancel = weakref.finalize(self, self._engine.cancel, request)
@@ -60,10 +57,8 @@ class Stream(Iterator[str]):
             if self._unsent:
                 self._engine.shared.waiting.append(self._unsent.pop())
             has_ended, new = request.is_closed, pieces[self._given :]
-            start, self._given = self._given, self._given + len(new)
+            self._given += len(new)
             if text := "".join(new):
-                shown = max(count for count, piece in enumerate(new, start + 1) if piece)
-                self.piece_logprobs, self._shown = (request.answer.logprobs or [])[self._shown : shown], shown
                 return text
             if has_ended:
                 self._end()
@@ -100,18 +95,8 @@ def generate(pair: Pair, prompt: PromptLike, *, owner: str | None = "", **settin
     return pieces.result
 
 
-def stream(pair: Pair, prompt: PromptLike, *, owner: str | None = "", **settings: Any) -> Stream:
-    """Like `generate`, in pieces of text as they are written. Closing or dropping the stream frees its KV cache."""
-    chosen = _with_seed(**settings)
+def stream(pair: Pair, prompt: PromptLike | list[int], *, owner: str | None = "", **settings: Any) -> Stream:
+    """Like `generate`, in pieces of text as they are generated. Closing or dropping the stream frees its KV cache."""
+    seed = settings.pop("seed", None)
+    chosen = Settings.parse(seed=-1 if seed is None else seed, **settings)
     return Stream(Request(pair, Answer.to(pair, prompt, chosen, owner), chosen.drafter))
-
-
-def stream_from_ids(pair: Pair, token_ids: list[int], *, owner: str | None = "", **settings: Any) -> Stream:
-    chosen = _with_seed(**settings | {"raw": True})
-    return Stream(
-        Request(pair, Answer(pair, pair.encode_prompt(token_ids, chosen).tokens, chosen, owner=owner), chosen.drafter)
-    )
-
-
-def _with_seed(seed: int | None = None, **settings: Any) -> Settings:
-    return Settings.parse(seed=secrets.randbelow(SEEDS) if seed is None else seed, **settings)

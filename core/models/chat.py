@@ -10,19 +10,18 @@ from core.errors import Setting, UserError
 OPEN_THOUGHT = re.compile(r"([<\[])((?:think|thinking|thought|reasoning)[>\]])\Z", re.IGNORECASE)
 
 
-class RefusedError(Exception):
-    """What a template raised, which may be of any kind."""
-
-
 def render(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
     begun = ""
     if len(messages) > 1 and messages[-1].role == "assistant":  # as if the model had generated this much already
         messages, begun = messages[:-1], messages[-1].content
     try:
-        text = _apply(pretrained, messages, think)
-        _check_nothing_is_dropped(pretrained, messages, think)
-    except RefusedError as refusal:
-        raise _explain(pretrained, messages, think, f"“{refusal!s:.200}”") from None
+        text = _apply_whole(pretrained, messages, think)
+    except UserError:
+        if [message.role for message in messages[-2:]] != ["user", "system"]:
+            raise
+        # Agents end a chat with a reminder, and many templates take a system message only at the start.
+        reminded = Message(role="user", content="\n\n".join(message.content for message in messages[-2:]))
+        text = _apply_whole(pretrained, [*messages[:-2], reminded], think)
     if not think and (tag := OPEN_THOUGHT.search(text.rstrip()[-20:])):  # a template with no switch: close it
         text += f"\n{tag[1]}/{tag[2]}\n\n"
     return text + begun
@@ -31,29 +30,29 @@ def render(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
 def _apply(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
     variables = {"enable_thinking": think, "thinking": think}
     chat = [message.model_dump() for message in messages]
-    try:
-        return str(pretrained.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **variables))
-    except Exception as error:
-        raise RefusedError(error) from error
+    return str(pretrained.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **variables))
 
 
-def _check_nothing_is_dropped(pretrained: Any, messages: Sequence[Message], think: bool) -> None:
+def _apply_whole(pretrained: Any, messages: Sequence[Message], think: bool) -> str:
     """Some templates pass over a turn that they have no place for. They may trim one, so labels are looked for."""
-    if len(messages) == 1:
-        return
     labelled = [Message(role=message.role, content=f"turn-{n}-here") for n, message in enumerate(messages, 1)]
-    found = set(re.findall(r"turn-\d+-here", _apply(pretrained, labelled, think)))
+    try:
+        text = _apply(pretrained, messages, think)
+        found = set(re.findall(r"turn-\d+-here", _apply(pretrained, labelled, think)))
+    except Exception as refusal:  # a template may raise any kind
+        raise _explain(pretrained, messages, think, f"“{refusal!s:.200}”") from None
     for number, message in enumerate(labelled, 1):
         if message.content not in found:
             fix = "Put its text in a user message" if message.role == "system" else "Join the turns into one message"
             raise UserError(f"This model's chat template leaves out turn {number}, a {message.role} message. {fix}.")
+    return text
 
 
 def _explain(pretrained: Any, messages: Sequence[Message], think: bool, said: str) -> UserError:
     def is_refused(turns: Sequence[Message]) -> bool:
         try:
             _apply(pretrained, turns, think)
-        except RefusedError:
+        except Exception:
             return True
         return False
 

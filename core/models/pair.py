@@ -15,8 +15,6 @@ from core.models.setup import Setup
 from core.models.spec import PairSpec
 from core.models.tokenizer import Tokenizer
 
-ON_OPENVINO = "openvino"  # the variant of a pair with neither model fused
-
 
 class Phrasing(Protocol):
     """The settings that decide how a conversation is put to a model."""
@@ -45,14 +43,9 @@ class Pair:
     costs: Costs = field(default_factory=Costs)
     spec: PairSpec = field(default_factory=PairSpec)
     draft_tokenizer: Tokenizer | None = None  # only where it isn't the target's
-    draft_is_useless: bool = False  # by the check at load
     repetition_penalty: float = 1.0  # the target's own, from its generation_config.json
-    variants: dict[str, "Pair"] = field(
-        default_factory=dict
-    )  # by precision or ON_OPENVINO, once a duel has loaded them
+    variants: dict[str, "Pair"] = field(default_factory=dict)  # those that a duel has loaded, by name
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the target's
-    drafter_state: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by drafter and owner
-    context_limit: int | None = None  # the target's own, past which `max_context` can't be raised
 
     @property
     def stop_texts(self) -> tuple[str, ...]:
@@ -92,9 +85,6 @@ class Pair:
     ) -> list[int]:
         return self.encode_prompt(prompt, SimpleNamespace(raw=raw, think=think, system=system)).tokens
 
-    def encode_for(self, prompt: PromptLike, settings: Phrasing) -> list[int]:
-        return self.encode_prompt(prompt, settings).tokens
-
     def _as_given(self, tokens: list[int]) -> EncodedPrompt:
         if not 0 <= min(tokens) <= max(tokens) < self.target.vocabulary:
             raise UserError(f"Each token id of a prompt must be from 0 to {self.target.vocabulary - 1:,}.")
@@ -103,7 +93,7 @@ class Pair:
 
     def _check_length(self, tokens: int | None, roughly: str = "", turns: int = 1) -> None:
         """A prompt must leave room for an answer."""
-        context, limit = self.target.max_context, self.context_limit
+        context, limit = self.target.max_context, self.setup.target.context_limit
         if tokens is None or tokens < context:
             return
         what = "The prompt" if turns <= 1 else f"With turn {turns:,}, the conversation"
@@ -122,15 +112,3 @@ class Pair:
             for text in "az"
         )
         return sum(takewhile(bool, map(operator.eq, one, other)))
-
-    def is_variant(self, name: str) -> bool:
-        target, draft = self.setup.target, self.setup.draft
-        if name == ON_OPENVINO:
-            return all(model.kernels != "fused" for model in (target, draft) if model)
-        return name == target.precision
-
-    def needs_another_target(self, variant: str | None) -> bool:
-        """Whether that variant would take minutes and gigabytes to load."""
-        if variant is None or variant in self.variants or self.is_variant(variant):
-            return False
-        return variant != ON_OPENVINO or self.setup.target.kernels == "fused"

@@ -5,7 +5,6 @@ import re
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -112,10 +111,7 @@ class Tokenizer:
     @cached_property
     def _opening(self) -> list[int]:
         sample = self._backend.encode("a")
-        return [
-            token
-            for token, _ in takewhile(lambda each: each[1] is None, zip(sample.ids, sample.sequence_ids, strict=True))
-        ]
+        return list(sample.ids[: [*sample.sequence_ids, 0].index(0)])  # a token that was added has no sequence id
 
     def _escape(self, text: str, role: str) -> str:
         pattern = self._control_pattern[role == "assistant"]
@@ -222,7 +218,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, begins_text: bool, before: bytes) -> None:
         """A chat's answer begins a text, where a word mark may stand for no space. A continuation doesn't."""
-        self._tokenizer, self._at_start, self.special = tokenizer, begins_text, tokenizer.special
+        self._tokenizer, self._at_start = tokenizer, begins_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(before)
 

@@ -1,5 +1,6 @@
 """Every failure, in OpenAI's shape."""
 
+import json
 import logging
 import traceback
 from collections.abc import Mapping
@@ -8,9 +9,12 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from core.errors import TooLongError, UserError
+from core import Settings
+from core.errors import Setting, TooLongError, UserError, worded
+from demo.flags import as_flag
 
 TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+FIELDS = {"max_new_tokens": "max_tokens", "raw": "/v1/completions"}  # the settings that go by another name here
 log = logging.getLogger(__name__)
 
 
@@ -36,9 +40,17 @@ def explain(error: Exception, param: str | None = None) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, TooLongError):  # LangChain knows it by these words
-        return ApiError(400, f"The prompt is too long. {error}", param, "context_length_exceeded")
+        return ApiError(400, f"The prompt is too long. {worded(error, _as_field)}", param, "context_length_exceeded")
     if isinstance(error, UserError):
-        return ApiError(400, str(error), param)
+        return ApiError(400, worded(error, _as_field), param)
     kind = type(error).__name__
     log.error("A request failed with %s at:\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(500, f"The server failed ({kind}: {error!s:.300}). Try again, and please report it if it recurs.")
+
+
+def _as_field(setting: Setting) -> str:
+    """A client can set the decoding settings. The rest are the operator's."""
+    if setting.name not in Settings.model_fields:
+        return f"the server's {as_flag(setting)}"
+    field = FIELDS.get(setting.name, setting.name)
+    return field if setting.value is None or setting.name == "raw" else f'"{field}": {json.dumps(setting.value)}'

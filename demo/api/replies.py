@@ -3,116 +3,125 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, ClassVar
 
 from core.decoding.logprobs import Logprob, TokenLogprobs
-from core.engine.generate import Generation
+from core.engine.generate import Generation, Stream
 from core.models.pair import Pair
-from demo.api.bodies import Body, ChatBody, CompletionBody
+from demo.api.bodies import Body, CompletionBody
 from demo.api.workers import Piece
 
 Json = dict[str, Any]
+Spelled = tuple[TokenLogprobs, bytes]  # a token, with those of its bytes that the text has
 
 
-class Reply(ABC):
+class Choice(ABC):
+    """One of a reply's answers."""
+
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # what OpenAI calls a whole reply, and a chunk
 
-    def __init__(self, pair: Pair, body: Body) -> None:
-        self.body, self._tokenizer = body, pair.tokenizer
-        self._wants_logprobs = body.settings.get("logprobs") is not None
-        name = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._head = {"id": name, "created": int(time.time()), "model": pair.setup.target.name}
-        self._begun: set[int] = set()
+    def __init__(self, pair: Pair, body: Body, index: int, stream: Stream) -> None:
+        self._tokenizer, self._body, self._index, self._stream = pair.tokenizer, body, index, stream
+        self._is_first = True
+        self._decoder = pair.tokenizer.stream(stream.prompt.is_continued, stream.prompt.tokens)
+        self._unlisted: deque[tuple[TokenLogprobs, str]] = deque()  # tokens that have no entry yet, with their texts
+        self._tokens_seen = self._unlisted_characters = 0
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        results = {piece.choice: piece.result for piece in pieces if piece.result}
-        choices = []
-        for choice, result in sorted(results.items()):
-            logprobs = [token for piece in pieces if piece.choice == choice for token in piece.logprobs]
-            choices.append(self._choice(Piece(choice, result.text, logprobs, result)))
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": _usage([*results.values()])}
-
-    async def chunks(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
-        with_usage, results = self.body.stream_options.include_usage, []
-        head = self._head | {"object": self.chunk_object} | ({"usage": None} if with_usage else {})
-        async for piece in pieces:
-            results += [piece.result] if piece.result else []
-            yield head | {"choices": [self._choice(piece)]}
-        if with_usage:
-            yield head | {"choices": [], "usage": _usage(results)}
-
-    @abstractmethod
-    def _text(self, piece: Piece, is_first: bool) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, choice: int, tokens: list[TokenLogprobs]) -> Json: ...
-
-    def _choice(self, piece: Piece) -> Json:
-        is_first = piece.choice not in self._begun
-        self._begun.add(piece.choice)
-        shown = [token for token in piece.logprobs if self._bytes(token)]
+    def of(self, piece: Piece) -> Json:
         ending = piece.result and ("stop" if piece.result.finish_reason in ("eos", "stop") else "length")
-        return {
-            "index": piece.choice,
-            **self._text(piece, is_first),
-            "logprobs": self._logprobs(piece.choice, shown) if self._wants_logprobs else None,
-            "finish_reason": ending,
-        }
+        logprobs = None if self._stream.logprobs is None else self._logprobs([*self._spelling(piece)])
+        content, self._is_first = self._content(piece), False
+        return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": ending}
 
-    def _bytes(self, token: Logprob) -> bytes:
-        """A special token has none, nor has the padding of a vocabulary."""
-        spellings = self._tokenizer.token_bytes
-        return (spellings[token.id] if token.id < len(spellings) else None) or b""
+    @abstractmethod
+    def _content(self, piece: Piece) -> Json: ...
 
-    def _spelled(self, token: Logprob) -> str:
-        return self._bytes(token).decode(errors="backslashreplace") or token.text
+    @abstractmethod
+    def _logprobs(self, tokens: list[Spelled]) -> Json: ...
+
+    def _spelling(self, piece: Piece) -> Iterator[Spelled]:
+        """The tokens that spell a piece. One waits until all of its text is out, or a stop text has cut it short."""
+        new = (self._stream.logprobs or [])[self._tokens_seen :]
+        self._unlisted += [(token, self._decoder.add(token.id)) for token in new]
+        self._tokens_seen += len(new)
+        self._unlisted_characters += len(piece.text)
+        while self._unlisted and (room := self._unlisted_characters) > 0:
+            if len(self._unlisted[0][1]) > room and not piece.result:
+                return
+            token, text = self._unlisted.popleft()
+            self._unlisted_characters -= len(text)
+            spelled = self._tokenizer.bytes_of(token.id)
+            if spelled == f" {text}".encode():  # a word mark that begins an answer is no space
+                spelled = spelled[1:]
+            if spelled := spelled.removesuffix(text[room:].encode()):
+                yield token, spelled
+
+    def _entry(self, token: Logprob, spelled: bytes = b"") -> Json:
+        spelled = spelled or self._tokenizer.bytes_of(token.id)
+        text = spelled.decode(errors="backslashreplace") or token.text
+        return {"token": text, "logprob": token.logprob, "bytes": list(spelled) or None}
 
 
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    body: ChatBody
+class ChatChoice(Choice):
+    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def _text(self, piece: Piece, is_first: bool) -> Json:
+    def _content(self, piece: Piece) -> Json:
         # The role waits for the first text, since load testers take the first chunk for the first token.
         message = {"role": "assistant", "content": piece.text, "refusal": None}
-        if not self.body.stream:
+        if not self._body.stream:
             return {"message": message}
-        return {"delta": message if is_first else {"content": piece.text} if piece.text else {}}
+        return {"delta": message if self._is_first else {"content": piece.text} if piece.text else {}}
 
-    def _logprobs(self, choice: int, tokens: list[TokenLogprobs]) -> Json:
-        def entry(token: Logprob) -> Json:
-            return {"token": self._spelled(token), "logprob": token.logprob, "bytes": list(self._bytes(token)) or None}
-
-        content = [entry(token) | {"top_logprobs": [*map(entry, token.top)]} for token in tokens]
+    def _logprobs(self, tokens: list[Spelled]) -> Json:
+        content = [self._entry(*each) | {"top_logprobs": [*map(self._entry, each[0].top)]} for each in tokens]
         return {"content": content, "refusal": None}
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body: CompletionBody
+class CompletionChoice(Choice):
+    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, pair: Pair, body: CompletionBody) -> None:
-        super().__init__(pair, body)
-        self._prompts = [each if isinstance(each, str) else pair.tokenizer.decode(each) for each in body.prompt]
-        self._offsets = [len(prompt) for prompt in self._prompts]  # in characters, from the prompt's start
+    def __init__(self, pair: Pair, body: CompletionBody, index: int, stream: Stream) -> None:
+        super().__init__(pair, body, index, stream)
+        prompt, text = body.prompts[index], pair.tokenizer.stream()
+        if not isinstance(prompt, str):  # a last, unfinished character is left to the answer
+            prompt = "".join(text.add(token) + pair.tokenizer.special(token) for token in prompt)
+        self._echo, self._offset = prompt if body.echo else "", len(prompt)  # in characters, from the prompt's start
 
-    def _text(self, piece: Piece, is_first: bool) -> Json:
-        return {"text": self._prompts[piece.choice] + piece.text if is_first and self.body.echo else piece.text}
+    def _content(self, piece: Piece) -> Json:
+        return {"text": self._echo + piece.text if self._is_first else piece.text}
 
-    def _logprobs(self, choice: int, tokens: list[TokenLogprobs]) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[choice])
-            self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))  # that begin a character
-        return {
-            "tokens": [self._spelled(token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{self._spelled(each): each.logprob for each in [*token.top, token]} for token in tokens],
-            "text_offset": offsets,
-        }
+    def _logprobs(self, tokens: list[Spelled]) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, spelled in tokens:
+            entries = [*map(self._entry, token.top), chosen := self._entry(token, spelled)]
+            row = chosen["token"], token.logprob, {each["token"]: each["logprob"] for each in entries}, self._offset
+            for column, value in zip(columns.values(), row, strict=True):
+                column.append(value)
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in spelled)  # the bytes that begin a character
+        return columns
+
+
+async def whole(model: str, choices: list[Choice], pieces: AsyncIterator[Piece]) -> Json:
+    results = {piece.choice: piece.result async for piece in pieces if piece.result}
+    answers = [choices[index].of(Piece(index, result.text, result)) for index, result in sorted(results.items())]
+    return _head(model, choices[0], is_chunk=False) | {"choices": answers, "usage": _usage([*results.values()])}
+
+
+async def chunks(model: str, choices: list[Choice], pieces: AsyncIterator[Piece], usage: bool) -> AsyncIterator[Json]:
+    head, results = _head(model, choices[0], is_chunk=True) | ({"usage": None} if usage else {}), []
+    async for piece in pieces:
+        results += [piece.result] if piece.result else []
+        yield head | {"choices": [choices[piece.choice].of(piece)]}
+    if usage:
+        yield head | {"choices": [], "usage": _usage(results)}
+
+
+def _head(model: str, kind: Choice, is_chunk: bool) -> Json:
+    name = f"{kind.id_prefix}-{uuid.uuid4().hex}"
+    return {"id": name, "object": kind.objects[is_chunk], "created": int(time.time()), "model": model}
 
 
 def _usage(results: list[Generation]) -> Json:

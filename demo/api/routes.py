@@ -12,11 +12,10 @@ from fastapi.responses import JSONResponse
 from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 
-from core.engine.generate import Stream
 from core.models.pair import Pair
-from demo.api.bodies import ChatBody, CompletionBody
+from demo.api.bodies import Body, ChatBody, CompletionBody
 from demo.api.errors import ApiError, explain
-from demo.api.replies import ChatReply, CompletionReply, Json, Reply
+from demo.api.replies import ChatChoice, Choice, CompletionChoice, Json, chunks, whole
 from demo.api.workers import Workers, cancel
 from demo.server.asgi import read_at_most
 
@@ -36,7 +35,8 @@ Held = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 def make_app(pair: Pair, workers: Workers) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
-    model = {"id": pair.setup.target.name, "object": "model", "created": int(time.time()), "owned_by": "draftrace"}
+    served = pair.setup.target.name
+    model = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "draftrace"}
 
     @app.get("/health")
     async def health() -> Json:
@@ -48,47 +48,42 @@ def make_app(pair: Pair, workers: Workers) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
-        if name != model["id"]:
-            raise ApiError(404, f"This server has one model, {model['id']}.", "model", "model_not_found")
+        if name != served:
+            raise ApiError(404, f"This server has one model, {served}.", "model", "model_not_found")
         return model
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request, held: Held) -> Response:
-        body = ChatBody.parse(await _read_body(request))
-        streams = await held.enter_async_context(workers.streams(body))
-        return await respond(request, streams, ChatReply(pair, body))
+        return await respond(request, held, ChatBody, ChatChoice)
 
     @app.post("/v1/completions")
     async def complete(request: Request, held: Held) -> Response:
-        body = CompletionBody.parse(await _read_body(request))
-        streams = await held.enter_async_context(workers.streams(body))
-        return await respond(request, streams, CompletionReply(pair, body))
+        return await respond(request, held, CompletionBody, CompletionChoice)
 
-    async def respond(request: Request, streams: list[Stream], reply: Reply) -> Response:
-        if reply.body.stream:
-            events = _events(reply.chunks(workers.as_written(streams)))
+    async def respond(request: Request, held: AsyncExitStack, asked: type[Body], kind: type[Choice]) -> Response:
+        # Starlette's own limit answers in plain text, which OpenAI's clients can't read.
+        if (content := await read_at_most(request, MAX_BODY_BYTES)) is None:
+            raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send less.", code="request_too_large")
+        body = asked.parse(content, request.headers)
+        streams = await held.enter_async_context(workers.streams(body))
+        choices, pieces = [kind(pair, body, *each) for each in enumerate(streams)], workers.read(streams)
+        if body.stream:
+            events = _events(chunks(served, choices, pieces, bool(body.stream_options.include_usage)))
             return EventSourceResponse(events, sep="\n", shutdown_grace_period=SHUTDOWN_SECONDS)
         leaving = asyncio.ensure_future(request.receive())  # after the body, all that can come is the client's leaving
         leaving.add_done_callback(lambda _: cancel(streams))
         try:
-            return JSONResponse(reply.whole(await workers.whole(streams)))
+            return JSONResponse(await whole(served, choices, pieces))
         finally:
             leaving.cancel()
 
     return app
 
 
-async def _read_body(request: Request) -> bytes:
-    """Starlette's own limit answers in plain text, which OpenAI's clients can't read."""
-    if (body := await read_at_most(request, MAX_BODY_BYTES)) is None:
-        raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send less.", code="request_too_large")
-    return body
-
-
-async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+async def _events(parts: AsyncIterator[Json]) -> AsyncIterator[str]:
     """The status has been sent by now, so a failure is an event."""
     try:
-        async for chunk in chunks:
+        async for chunk in parts:
             yield json.dumps(chunk)
     except Exception as error:
         yield json.dumps(explain(error).body)

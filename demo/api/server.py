@@ -7,7 +7,7 @@ import uvicorn
 
 from core import UserError
 from core.models.pair import Pair
-from demo.api.guard import Guard
+from demo.api.access import AccessCheck
 from demo.api.routes import SHUTDOWN_SECONDS, make_app
 from demo.api.workers import Workers
 from demo.server.network import in_url
@@ -29,18 +29,11 @@ class ApiServer(uvicorn.Server):
     def __init__(self, pair: Pair, host: str, port: int, api_key: str | None, max_requests: int) -> None:
         self.workers = Workers(pair, max_requests)
         app = make_app(pair, self.workers)
-        app.add_middleware(Guard, host=host, api_key=api_key)
+        app.add_middleware(AccessCheck, api_key=api_key)
         # There is no access log, since a URL may hold a prompt.
-        super().__init__(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-                log_level="warning",
-                access_log=False,
-            )
-        )
+        config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", access_log=False)
+        config.timeout_graceful_shutdown = SHUTDOWN_SECONDS
+        super().__init__(config)
         self._listener = listen(host, port)
         self.url = f"http://{in_url(host)}:{self._listener.getsockname()[1]}/v1"
 

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from core import UserError
-from core.decoding.logprobs import TokenLogprobs
+from core import UserError, stream
 from core.engine.generate import Generation, Stream
 from core.models.pair import Pair
 from demo.api.bodies import Body
@@ -16,11 +15,9 @@ from demo.api.errors import ApiError, explain
 STOPPING = "The server is shutting down. Ask again when it is back."
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     choice: int
     text: str
-    logprobs: list[TokenLogprobs]
     result: Generation | None = None  # on a choice's last piece
 
 
@@ -37,7 +34,7 @@ class Workers:
     @asynccontextmanager
     async def streams(self, body: Body) -> AsyncIterator[list[Stream]]:
         """They hold their places in the queue meanwhile, and are cancelled on the way out."""
-        count = body.choices
+        count = len(body.prompts)
         if count > self._max_requests:
             raise ApiError(400, f"prompt lists {count:,} prompts, and {self._max_requests} fit. Send fewer.", "prompt")
         if self.requests + count > self._max_requests:
@@ -46,37 +43,36 @@ class Workers:
         self.requests += count
         streams: list[Stream] = []
         try:
-            streams = await asyncio.wrap_future(self._threads.submit(body.streams, self._pair))
+            # This only tokenizes. Nothing more is computed until they are read.
+            opening = self._threads.submit(list, (stream(self._pair, each, **body.options) for each in body.prompts))
+            streams = await asyncio.wrap_future(opening)
             if self._is_stopping:
                 raise ApiError(503, STOPPING)
             self._open.update(streams)
             yield streams
         except UserError as error:
-            raise explain(error, body.prompt_field) from None
+            raise explain(error, type(body).model_fields["prompts"].alias) from None
         finally:
             self.requests -= count
             self._open.difference_update(streams)
             cancel(streams)
 
-    async def whole(self, streams: list[Stream]) -> list[Piece]:
-        return await asyncio.wrap_future(self._threads.submit(lambda: list(_read(streams))))
-
-    async def as_written(self, streams: list[Stream]) -> AsyncIterator[Piece]:
+    async def read(self, streams: list[Stream]) -> AsyncIterator[Piece]:
         """The thread runs ahead, so the models never wait for the network."""
-        loop, written = asyncio.get_running_loop(), asyncio.Queue[Piece | None]()
+        loop, ready = asyncio.get_running_loop(), asyncio.Queue[Piece | None]()
 
-        def write() -> None:
+        def generate() -> None:
             for piece in _read(streams):
-                loop.call_soon_threadsafe(written.put_nowait, piece)
+                loop.call_soon_threadsafe(ready.put_nowait, piece)
 
-        writing = asyncio.wrap_future(self._threads.submit(write))
-        writing.add_done_callback(lambda _: written.put_nowait(None))
+        generating = asyncio.wrap_future(self._threads.submit(generate))
+        generating.add_done_callback(lambda _: ready.put_nowait(None))
         try:
-            while piece := await written.get():
+            while piece := await ready.get():
                 yield piece
-            await writing
+            await generating
         finally:
-            writing.cancel()  # or asyncio would log an error that nobody is left to hear of
+            generating.cancel()  # or asyncio would log an error that nobody is left to hear of
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -94,8 +90,8 @@ def _read(streams: list[Stream]) -> Iterator[Piece]:
     while unfinished:
         for choice, pieces in list(unfinished.items()):
             if text := next(pieces, ""):
-                yield Piece(choice, text, pieces.piece_logprobs)
+                yield Piece(choice, text)
             elif unfinished.pop(choice).result:
-                yield Piece(choice, "", [], pieces.result)
+                yield Piece(choice, "", pieces.result)
             else:  # cancelled; if that is because the client left, nobody reads this
                 raise ApiError(503, STOPPING)

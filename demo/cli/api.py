@@ -18,20 +18,16 @@ from demo.view import wording
 def api(
     spec: PairSpec,
     host: Annotated[str, flag("host", "Serving", "The address to bind. Any but loopback needs a key.")] = "127.0.0.1",
-    port: Annotated[int, flag("port", "Serving", "0 takes any free one.")] = 8000,
+    port: Annotated[int, flag("port", "Serving", "0 takes any free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[str | None, flag("api-key", "Serving", "Clients must send this as a bearer token.")] = None,
-    max_requests: Annotated[int, flag("max-requests", "Serving", "Running and waiting. One more gets 429.")] = 64,
+    max_requests: Annotated[int, flag("max-requests", "Serving", "Running and waiting at once.", min=1)] = 64,
 ) -> None:
     """Serve the models to your own tools, with OpenAI's API."""
     api_key = os.environ.get("DRAFTRACE_API_KEY") if api_key is None else api_key  # Click skips an empty variable
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
-        raise UserError("api-key is empty, or isn't ASCII with no spaces. Give another key, or leave it out.")
+        raise UserError("--api-key is empty, or isn't ASCII with no spaces. Give another key, or leave it out.")
     if not (api_key or is_loopback(host)):
         raise UserError(f"With --host {host!r:.80}, other machines could use the models. Give --api-key too.")
-    if not 0 <= port < 65536:
-        raise UserError(f"port must be from 0 to 65535, not {port}.")
-    if max_requests < 1:
-        raise UserError(f"max-requests must be 1 or more, not {max_requests}.")
 
     from demo.api.server import ApiServer, listen
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -20,12 +21,16 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
 
 from core import generate
+from core.conversation import as_messages
 from core.engine.engine import engine_of
-from demo.api.bodies import IGNORED, NEUTRAL, ChatBody
+from core.models.tokenizer import Tokenizer
+from demo.api.bodies import IGNORED, NEUTRAL, OWNER_FIELDS, ChatBody
+from demo.api.fields import SETTINGS
 from demo.api.routes import MAX_BODY_BYTES
 from demo.api.server import ApiServer
 from tests.cli import draftrace
 from tests.serving import ROOT, wait_until
+from tests.tiny_tokenizers import byte_level, word_marks
 from tests.toy import CHAT, ToyModel, long_memory, reciting, toy_pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
@@ -113,9 +118,10 @@ def test_the_defaults_are_openais_and_any_integer_is_a_seed(api):
 
     assert answer(seed=3) == generate(api.pair, HI, max_new_tokens=40, temperature=1, seed=3).text
     assert answer() != answer()
-    assert answer(seed=-1) == answer(seed=-1) != answer(seed=2**63 - 2)
+    assert answer(seed=-2) == answer(seed=-2) != answer(seed=2**63 - 3)
+    assert answer(seed=-1) != answer(seed=-1)
     assert answer(top_p=0) == answer(extra_body={"top_k": 1, "drafter": "none"}) == answer(temperature=0)
-    for fields in ({}, {"max_tokens": 10_000}):
+    for fields in ({}, {"max_tokens": 10_000}, {"max_tokens": 2**31 - 1}):
         full = api.chat([{"role": "user", "content": "a" * 470}], **fields)
         assert (full.usage.total_tokens, full.choices[0].finish_reason) == (512, "length")
     assert api.complete("Once").usage.completion_tokens == 16
@@ -131,9 +137,64 @@ def test_roles_parts_and_a_begun_answer(api):
     assert text_of(reply) == generate(api.pair, prompt, raw=True, max_new_tokens=20, temperature=1, seed=1).text
 
 
+@pytest.mark.parametrize(
+    ("turns", "prompt"),
+    [
+        ([*HI, {"role": "developer", "content": "Briefly."}], "user:Hi\nsystem:Briefly.\n"),
+        ([{"role": "system", "content": "Greet."}], "system:Greet.\n"),
+        ([{"role": "user", "content": ""}], "user:\n"),
+        *[
+            ([*HI, {"role": "assistant", **content}, *HI], "user:Hi\nassistant:\nuser:Hi\n")
+            for content in ({}, {"content": None, "tool_calls": []}, {"content": []})
+        ],
+        ([{"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}, *HI], "assistant:No\nuser:Hi\n"),
+    ],
+)
+def test_the_turns_that_programs_send_are_answered(api, turns, prompt):
+    expected = generate(api.pair, prompt + "assistant:", raw=True, max_new_tokens=12).text
+    assert text_of(api.chat(turns, max_tokens=12, temperature=0)) == expected
+
+
+def test_a_blank_prompt_is_continued(api):
+    assert [api.complete(prompt).usage.prompt_tokens for prompt in ("\n", "  ")] == [1, 2]
+
+
+def test_ids_may_end_inside_a_character_and_their_echo_keeps_special_tokens():
+    cup = "🍵".encode()
+    with serving(toy_pair(ToyModel(reciting(cup[2:] + b"!", 4)), None)) as api:
+        for echo, text in ((False, "🍵!"), (True, "<end>a🍵!")):
+            assert api.complete([257, ord("a"), *cup[:2]], temperature=0, echo=echo).choices[0].text == text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": [1.5] * 50_000},
+        {"prompt": [1, *[1.5] * 50_000]},
+        {"prompt": "a", "stop": [1] * 50_000},
+        {"prompt": "a", "prediction": {"type": "content", "content": [1] * 50_000}},
+        {"prompt": "a", **dict.fromkeys(map(str, range(20_000)), 1)},
+        {"messages": [1] * 50_000},
+    ],
+)
+def test_a_long_list_of_mistakes_costs_no_more_than_its_first(api, fields):
+    body = json.dumps(fields)
+    tracemalloc.start()
+    try:
+        refusal(api.raw.post("chat/completions" if "messages" in fields else "completions", content=body), 400)
+        assert tracemalloc.get_traced_memory()[1] < 30 * len(body)
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_error_names_a_flag_as_the_servers(api):
+    with pytest.raises(openai.BadRequestError, match=r"takes 616 tokens.* raise the server's --max-context"):
+        api.chat([{"role": "user", "content": "a" * 600}])
+
+
 def test_what_clients_send_unasked_changes_nothing(api):
     asked = {"messages": HI, "max_tokens": 20, "temperature": 0}
-    names = {*completion_create_params.CompletionCreateParamsStreaming.__annotations__, *ChatBody.model_fields}
+    names = {*completion_create_params.CompletionCreateParamsStreaming.__annotations__, *SETTINGS}
     neutral = {"n": 1, "frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "tools": [], "stop": []}
     neutral |= {"tool_choice": "none", "response_format": {"type": "text"}, "logprobs": False, "top_logprobs": 0}
     neutral |= {"store": True, "metadata": {"a": "b"}, "parallel_tool_calls": True, "top_k": -1, "stream": False}
@@ -144,7 +205,8 @@ def test_what_clients_send_unasked_changes_nothing(api):
             "content": expected,
             "refusal": None,
         }
-    assert names - {*ChatBody.model_fields, *NEUTRAL, *IGNORED} == {"audio", "moderation", "web_search_options"}
+    known = {"messages", *ChatBody.model_fields, *SETTINGS, *NEUTRAL, *IGNORED, *OWNER_FIELDS}
+    assert names - known == {"audio", "moderation", "web_search_options"}
 
 
 @pytest.mark.parametrize(
@@ -160,6 +222,7 @@ def test_what_clients_send_unasked_changes_nothing(api):
         ("logit_bias", {"5": 100}),
         ("web_search_options", {}),
         ("guided_regex", "a+"),
+        ("options", {"owner": "another"}),
         ("temperature", 9),
         ("temperature", "hot"),
         ("top_p", 1.5),
@@ -229,6 +292,27 @@ def test_stop_texts_and_logprobs_keep_step_with_the_text(reciter, stop, text):
     assert [round(each.logprob) for each in first.top_logprobs] == [0, -20]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("build", "stop", "tokens"),
+    [
+        (word_marks, None, ["the", " sea", " is", " blue"]),
+        (byte_level, [" sea is X", " is bl"], [" the", " sea"]),
+        (byte_level, "ea is", [" the", " s"]),
+        (byte_level, "ea X", [" the", " sea", " is", " blue"]),
+    ],
+)
+def test_logprobs_spell_the_text_where_a_token_is_shown_in_part(build, stop, tokens, streaming):
+    tokenizer = Tokenizer(build(text="the sea is blue the sea is blue"))
+    script, size = tokenizer.encode_part(" the sea is blue"), len(tokenizer.token_bytes)
+    target = ToyModel(reciting([*script, 2], len(tokenizer.encode_conversation(as_messages(HI))), size), size)
+    with serving(replace(toy_pair(target, None, [2]), tokenizer=tokenizer)) as api:
+        reply = api.chat(stop=stop, logprobs=True, temperature=0, stream=streaming, extra_body={"drafter": "none"})
+        choices = [chunk.choices[0] for chunk in (reply if streaming else [reply])]
+    assert "".join((each.delta if streaming else each.message).content or "" for each in choices) == "".join(tokens)
+    assert [token.token for each in choices for token in each.logprobs.content] == tokens
+
+
 def test_completions_take_lists_and_token_ids(api):
     expected = [generate(api.pair, each, raw=True, max_new_tokens=16).text for each in ("Once", "Twice")]
     for prompt in (["Once", "Twice"], [[*b"Once"], [*b"Twice"]]):
@@ -271,7 +355,9 @@ def test_owners_share_no_cache_and_many_leave_little_behind(api):
         reply = api.chat([{"role": "user", "content": "Whose? " * 15}], max_tokens=2, **owner)
         return reply.usage.prompt_tokens_details.cached_tokens
 
-    for owner in ({}, {"user": "a"}, {"prompt_cache_key": "b"}, {"user": "a", "prompt_cache_key": "b"}):
+    named = [{"extra_body": {name: "a"}} for name in ("user", "prompt_cache_key", "safety_identifier", "cache_salt")]
+    named += [{"extra_headers": {name: "a"}} for name in ("OpenAI-Organization", "OpenAI-Project")]
+    for owner in ({}, *named, {"user": "a", "prompt_cache_key": "a"}):
         assert (cached(**owner), cached(**owner)) == (0, 96)
     assert not any(cached(user=f"visitor {number}") for number in range(20))
     assert len(api.pair.target.pool.cached) <= 512 / 32
@@ -331,10 +417,11 @@ def test_on_loopback_other_sites_and_hosts_are_refused(api):
         assert api.raw.get("models", headers={"Host": host}).is_success
 
 
-def test_beyond_loopback_a_key_guards_all_but_health(monkeypatch):
-    monkeypatch.setattr("demo.api.guard.is_loopback", lambda _: False)
+def test_a_key_guards_all_but_health_and_is_enough_under_any_name():
     with serving(long_memory(), api_key="s3cret") as api:
-        assert api.chat(max_tokens=1, extra_headers={"Host": "box.example"}).usage.completion_tokens == 1
+        elsewhere = {"Host": "host.docker.internal:8000", "Origin": "app://editor"}
+        assert api.chat(max_tokens=1, extra_headers=elsewhere).usage.completion_tokens == 1
+        refusal(api.raw.get("models", headers=elsewhere), 401)
         assert api.raw.get(api.raw.base_url.join("/health")).json()["status"] == "ok"
         for given in (b"", b"Bearer", b"Bearer s3cre", b"Basic s3cret", b"Bearer \xe9"):
             assert refusal(api.raw.get("models", headers={"Authorization": given}), 401)["code"] == "invalid_api_key"
@@ -363,8 +450,8 @@ def test_bad_flags_are_refused_before_any_model_loads(monkeypatch):
             (["--host", "0.0.0.0"], "--api-key"),
             (["--host", ""], "--api-key"),
             (["--api-key", ""], "api-key is empty"),
-            (["--port", 70000], "port must be"),
-            (["--max-requests", 0], "1 or more"),
+            (["--port", 70000], "<=65535"),
+            (["--max-requests", 0], "x>=1"),
         ):
             ran = draftrace("api", *flags)
             assert ran.code == 2 and said in ran.err

@@ -4,9 +4,6 @@ import numpy as np
 import pytest
 
 from core import Record, UserError, generate, race, stream
-from core.drafters import DRAFTERS
-from core.drafters.drafter import Drafter, Suggestion
-from core.engine.engine import forget
 from demo.view.verdict import verdict
 from tests.toy import long_memory, wordy_pair
 
@@ -73,28 +70,3 @@ def test_the_answer_continues_a_last_turn_of_its_own():
         assert start + race(pair, chat, max_new_tokens=20 - len(start)).autoregressive.text == whole
     with pytest.raises(UserError, match="The prompt is empty"):
         race(pair, chat[1:])
-
-
-def test_a_drafters_state_outlives_a_request_for_its_owner_alone(monkeypatch):
-    class Repeat(Drafter):
-        name = label = "repeat"
-        narrate = staticmethod(lambda text, match: text)
-
-        def draft(self, guessed):
-            place = len(self.answer.output_ids) + len(guessed)
-            return [Suggestion(token, 0.9) for token in self.state.get("last", [])[place : place + 1]]
-
-        def accept(self, last):
-            if self.answer.finish_reason:
-                self.state["last"] = self.answer.output_ids
-
-    monkeypatch.setattr("core.engine.request.DRAFTERS", [Repeat])
-    assert Repeat not in DRAFTERS
-    pair = long_memory()
-
-    def passes(owner):
-        return generate(pair, "x", owner=owner, max_new_tokens=30).usage.passes
-
-    assert [passes(owner) < 10 for owner in ("ada", "ada", "bob", None, None)] == [False, True, False, False, False]
-    forget(pair, "ada")
-    assert passes("ada") == 30

@@ -13,8 +13,8 @@ from core.conversation import as_messages
 from core.models.store import hub
 from core.models.tokenizer import LONG_TEXT, Tokenizer
 from tests.models import SMOL
-from tests.tiny_tokenizers import CHATML, TEXT, byte_level, word_marks
-from tests.toy import ToyModel, random_logits, reciting, toy_pair, wordy_pair
+from tests.tiny_tokenizers import CHATML, INSTRUCT, TEXT, byte_level, word_marks
+from tests.toy import SETUP, ToyModel, random_logits, reciting, toy_pair, wordy_pair
 
 KINDS = pytest.mark.parametrize("build", [byte_level, word_marks])
 
@@ -38,7 +38,7 @@ def random_text(chance):
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer.load(hub.inspect_hub(SMOL).folder)
+    return Tokenizer.load(hub.inspect(SMOL).folder)
 
 
 @KINDS
@@ -203,6 +203,27 @@ def test_a_templates_refusal_names_the_turn_and_the_fix(template, roles, message
     tokenizer = Tokenizer(word_marks(template=template) if template else word_marks())
     with pytest.raises(UserError, match=message):
         tokenizer.encode_conversation(chat(*((role, "go") for role in roles.split())))
+
+
+@pytest.mark.parametrize(
+    "template", [INSTRUCT, "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"]
+)
+def test_a_last_system_message_joins_the_question_where_the_template_has_no_place_for_it(template):
+    tokenizer = Tokenizer(word_marks(template=template))
+    reminded = tokenizer.encode_conversation(chat(("user", "go"), ("system", "list")))
+    assert reminded == tokenizer.encode_conversation(chat(("user", "go\n\nlist")))
+
+
+def test_too_long_a_prompt_is_measured_in_tokens_against_the_limit_that_binds():
+    def refusal(characters, limit):
+        setup = SETUP.model_copy(update={"target": SETUP.target.model_copy(update={"context_limit": limit})})
+        with pytest.raises(UserError) as raised:
+            generate(replace(wordy_pair(), setup=setup), "é" * characters)
+        return str(raised.value)
+
+    assert "takes about 82,000 tokens, and the context holds 4,096 tokens" in refusal(41_000, None)
+    assert refusal(3000, 8192).endswith("or raise max_context, up to the model's own limit of 8,192.")
+    assert refusal(3000, 4096).endswith("which is the model's own limit. Shorten the prompt.")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Who may ask. On loopback, a web page in this machine's browser can reach the port too, and must be kept out."""
+"""Who may ask: whoever has the key. With no key the server is on loopback, where web pages must be kept out."""
 
 import secrets
 from contextlib import suppress
@@ -11,19 +11,18 @@ from demo.api.errors import ApiError, explain
 from demo.server.network import is_loopback
 
 
-class Guard:
+class AccessCheck:
     """It also answers whatever a route raises, so that no message of an exception reaches the log."""
 
-    def __init__(self, app: ASGIApp, host: str, api_key: str | None) -> None:
-        self._app, self._is_local, self._api_key = app, is_loopback(host), api_key
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._api_key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            request = Request(scope)
-            if self._is_local:
-                _check_site(request)
-            if self._api_key and scope["path"] != "/health":
-                _check_key(request, self._api_key)
+            if not self._api_key:
+                _check_site(Request(scope))
+            elif scope["path"] != "/health":
+                _check_key(Request(scope), self._api_key)
             await self._app(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -36,7 +35,7 @@ def _check_site(request: Request) -> None:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
     if not is_loopback(name):  # a page that has pointed its own name at 127.0.0.1
-        raise ApiError(403, "This server answers only to the names localhost and 127.0.0.1. Use one in the URL.")
+        raise ApiError(403, "With no --api-key, this server answers only to localhost and 127.0.0.1. Use one of those.")
     if request.headers.get("origin", f"http://{host}") != f"http://{host}":
         raise ApiError(403, "This server takes no requests from web pages. Call it from a program.")
 
