@@ -97,8 +97,6 @@ def why_texts_may_differ(baseline: Contender, challenger: Contender, settings: S
         return "Computing the whole text at once rounds differently from using the cache, which can flip a near tie."
     if not settings.exact:
         return "Exact mode is off, so rounding can flip a near tie."
-    if not setup.bit_identical and setup.target.kernels == "stateful":
-        return "On this stateful path, wide passes or masked guesses round differently, which can flip a near tie."
     if not setup.bit_identical:
-        return "On this device, logits round differently in wider passes, which can flip a near tie."
+        return "On this device, wider passes or masked guesses round differently, which can flip a near tie."
     return None

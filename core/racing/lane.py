@@ -35,20 +35,10 @@ class Entrant(NamedTuple):
     pair: Pair
     settings: Settings
     contender: Contender
-    dictation: list[int] | None = None  # tokens that a plain lane is fed, whatever it samples
 
     def predicting(self, prediction: str) -> "Entrant":
         """With a prompt's own prediction, if it has one."""
         return self._replace(settings=self.settings.but(prediction=prediction)) if prediction else self
-
-
-class DictatedAnswer(Answer):
-    """Does all the work of choosing each token, then takes the dictated one."""
-
-    dictation: list[int]
-
-    def _add(self, token: int) -> int:
-        return super()._add(self.dictation[len(self.token_ids) - self.prompt_length])
 
 
 class TimedLane:
@@ -71,10 +61,7 @@ class TimedLane:
         pair = variant(entrant.pair, contender.variant, report)  # may take minutes, so outside the engine's lock
         if not contender.cached:
             pair, owner = replace(pair, target=Uncached(pair.target), draft=pair.draft and Uncached(pair.draft)), None
-        kind = DictatedAnswer if entrant.dictation else Answer
-        answer = kind(pair, tokens, settings, as_messages(prompt, settings.system), owner)
-        if isinstance(answer, DictatedAnswer):
-            answer.dictation = entrant.dictation or []
+        answer = Answer(pair, tokens, settings, as_messages(prompt, settings.system, may_be_blank=True), owner)
         self.request, self.batch = Request(pair, answer, drafter, self._record), Batch() if batch is None else batch
         self.batch.waiting.append(self.request)
         self.steps: list[Step] = []
@@ -205,12 +192,8 @@ class Explainer:
             chances = np.zeros(len(logits))
             tokens, probabilities = distribution(logits, text, settings)
             chances[tokens] = probabilities
-        rest, top = chances.copy(), []
-        for _ in range(ALTERNATIVES):
-            if rest[best := int(rest.argmax())] > 0:
-                top.append((self._tokenizer.piece(best), round(float(rest[best]), 5)))
-            rest[best] = 0
-        return chances, top
+        best = sorted(np.argpartition(chances, -ALTERNATIVES)[-ALTERNATIVES:].tolist(), key=lambda at: -chances[at])
+        return chances, [(self._tokenizer.piece(at), round(float(chances[at]), 5)) for at in best if chances[at]]
 
 
 @contextmanager

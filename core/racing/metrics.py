@@ -48,11 +48,8 @@ def speedup(races: Races) -> float | None:
 
 
 def decode_speedup(races: Races) -> float | None:
-    plain, speculative = [], []
-    for lanes in races:
-        plain.append(token_clocks(lanes[0])[: _compared(*lanes)])
-        speculative.append(token_clocks(lanes[1])[: _compared(*lanes)])
-    return ratio(rate(speculative), rate(plain))
+    clocks = [[token_clocks(lane)[: _compared(*race)] for lane in race] for race in races]
+    return ratio(rate(speculative for _, speculative in clocks), rate(plain for plain, _ in clocks))
 
 
 def first_difference(plain: Lane, speculative: Lane) -> int | None:

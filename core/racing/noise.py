@@ -160,8 +160,6 @@ def _same_passes(one: Lane, other: Lane) -> bool:
 def _could_win(winner: Lane, loser: Lane) -> bool:
     """It kept a guess, ran on other weights or caches, or was spared the time that the other spent on guessing."""
     compared = metrics.token_clocks(winner)[: len(loser.token_ids)]  # a stopped race leaves the rest out
-    if compared and winner.until(compared[-1]).accepted:
-        return True
-    if not _same_passes(winner, loser):
+    if (compared and winner.until(compared[-1]).accepted) or not _same_passes(winner, loser):
         return True
     return loser.method.drafts and (loser.drafted > 0 or not winner.method.drafts)

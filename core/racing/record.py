@@ -72,8 +72,6 @@ class Record(Frozen):
         """The baseline and the challenger."""
         return self.autoregressive, self.speculative
 
-    unpadded = lanes
-
     @property
     def stopped(self) -> bool:
         return "stopped" in (self.autoregressive.finish_reason, self.speculative.finish_reason)

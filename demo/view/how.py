@@ -1,10 +1,12 @@
 """The charts of How it works."""
 
+from typing import Any
+
 import plotly.graph_objects as go
 
 from core.racing import metrics
 from core.settings import MAX_K
-from demo.view.plots import PLAIN, REJECTED, SPECULATIVE, Mark, figure
+from demo.view.plots import PLAIN, REJECTED, SPECULATIVE, figure
 
 HEIGHT = 320
 DASHED = {"color": PLAIN, "dash": "dash"}
@@ -45,16 +47,12 @@ def acceptance() -> go.Figure:
     return figure(traces, "The cat sat on the …", "probability", **layout)
 
 
-def speedup(alpha: float, draft_cost: float, row_cost: float, k: int, batch: int) -> float:
-    """Over plain decoding of the same batch. The draft's pass is taken to grow with the batch as the target's does."""
-    plain, check = (1 + row_cost * (rows - 1) for rows in (batch, batch * (k + 1)))
-    return metrics.expected_speedup(alpha, draft_cost, k, check / plain)
-
-
-def expected(alpha: float, draft_cost: float, row_cost: float, k: int, batch: int, last: Mark | None) -> go.Figure:
-    """The marks' figures are in the legend, where they can't run into each other."""
+def expected(alpha: float, draft_cost: float, row_cost: float, k: int, batch: int, last: Any) -> go.Figure:
+    """`last` is a race's `plots.mark`. The points' figures are in the legend, where they can't run into each other."""
     ks = list(range(1, MAX_K + 1))
-    gains = [speedup(alpha, draft_cost, row_cost, each, batch) for each in ks]
+    # Over plain decoding of the same batch. The draft's pass is taken to grow with the batch as the target's does.
+    plain, *verify = (1 + row_cost * (batch * (each + 1) - 1) for each in [0, *ks])
+    gains = [metrics.expected_speedup(alpha, draft_cost, each, verify[each - 1] / plain) for each in ks]
     traces = [
         go.Scatter(x=[0, MAX_K], y=[1, 1], name="Plain", mode="lines", line=DASHED, showlegend=False),
         go.Scatter(x=ks, y=gains, name="Expected", mode="lines", line_color=SPECULATIVE, showlegend=False),

@@ -4,17 +4,15 @@ A round's guesses form a tree, whose kept path comes first. So the target's verd
 guess `p` is token `p + 1`, and it gave none on the children of a guess that it didn't keep.
 """
 
-from core.drafters import DRAFTERS
-from core.drafters.drafter import Drafter
 from core.models.setup import Setup
-from core.racing.steps import Guess, Step, Token
+from core.racing.steps import Step, Token
 from core.settings import Settings
-from demo.view.wording import capital, count, listed, percent, quoted
+from demo.view.wording import capital, count, drafter, listed, percent, quoted
 
 
 def about_guess(step: Step, place: int, settings: Settings) -> str:
     guess = step.guesses[place]
-    guessed = _guessed(guess)
+    guessed = drafter(guess.source).narrate(quoted(guess.text), guess.match)
     if guess.parent >= step.kept:
         return f"{guessed} It followed a rejected guess, so it was discarded without being verified."
     kept, chosen = place < step.kept, step.tokens[guess.parent + 1 :][:1]
@@ -61,7 +59,7 @@ def walk(step: Step, setup: Setup) -> list[str]:
             "It adds one token of its own.",
             "Nothing needs rolling back.",
         ]
-    by = listed([_drafter(source).label for source in dict.fromkeys(guess.source for guess in step.guesses)])
+    by = listed([drafter(source).label for source in dict.fromkeys(guess.source for guess in step.guesses)])
     branches = step.branches
     shape = f", as a tree with {branches} branches" if branches > 1 else ""
     apart = " Each guess attends only to its own branch." if branches > 1 else ""
@@ -83,14 +81,6 @@ def _rollback(dropped: int, branches: int, setup: Setup) -> str:
     if branches > 1:
         return f"{drop}. The kept branch stays, and the other branches' slots are reused."
     return f"{drop} by lowering their length. Nothing is copied."
-
-
-def _drafter(source: str) -> type[Drafter]:
-    return next(drafter for drafter in DRAFTERS if drafter.name == source)
-
-
-def _guessed(guess: Guess) -> str:
-    return _drafter(guess.source).narrate(quoted(guess.text), guess.match)
 
 
 def _own_token(own: list[Token]) -> str:

@@ -1,6 +1,6 @@
 """Every chart of a race. The live ones are made empty here, and the player fills them."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import plotly.graph_objects as go
 
@@ -15,16 +15,6 @@ SERIES = (SPECULATIVE, REJECTED, "#009e73", "#cc79a7", PLAIN, "#c9a800")
 LANE_COLOURS = "var(--dr-plain)", "var(--dr-ink)"
 DRAFTER_NAMES = {drafter.name: drafter.label.removeprefix("the ") for drafter in DRAFTERS}
 GRID = "rgba(128,136,150,0.22)"
-
-
-class Mark(TypedDict):
-    """A race in the terms of the formula for the expected speed-up. A tree counts as a chain of its depth."""
-
-    alpha: float
-    draft_cost: float
-    verify_cost: float
-    k: float
-    speedup: float
 
 
 def figure(traces: list[Any], x: str, y: str, **layout: Any) -> go.Figure:
@@ -69,20 +59,16 @@ def final_charts(record: Record, labels: list[str]) -> dict[str, Any]:
     return {"positions": _positions(record).to_plotly_json(), "time": _time(record, labels).to_plotly_json()}
 
 
-def mark(record: Record) -> Mark | None:
-    """None unless plain decoding raced a lane that drafted."""
-    plain, speculative = ([lane] for lane in record.lanes)
-    rounds = record.speculative.rounds
-    levels = sum(made for _, made in metrics.acceptance_by_position(record.speculative))
-    drafting = sum(step.draft_seconds for step in rounds)
-    alpha, k, speedup = metrics.alpha(speculative), metrics.ratio(levels, len(rounds)), record.decode_speedup
-    draft_cost = metrics.ratio(metrics.ratio(drafting, levels), metrics.pass_seconds(plain))
-    verify_cost = metrics.verify_cost(plain, speculative)
-    if record.autoregressive.contender != "plain" or alpha is None or draft_cost is None:
+def mark(record: Record) -> dict[str, float] | None:
+    """A race against plain decoding, in the terms of How it works' formula. A tree counts as a chain of its depth."""
+    plain, lane = record.lanes
+    levels = sum(made for _, made in metrics.acceptance_by_position(lane))
+    unit, verify_cost = metrics.pass_seconds([plain]), metrics.verify_cost([plain], [lane])
+    if plain.contender != "plain" or not (levels and lane.rounds and unit and verify_cost and record.decode_speedup):
         return None
-    if not (k and speedup and verify_cost):
-        return None
-    return Mark(alpha=alpha, draft_cost=draft_cost, verify_cost=verify_cost, k=k, speedup=speedup)
+    k, draft_cost = levels / len(lane.rounds), sum(step.draft_seconds for step in lane.rounds) / levels / unit
+    costs = {"draft_cost": draft_cost, "row_cost": (verify_cost - 1) / k}
+    return costs | {"alpha": metrics.alpha([lane]) or 0, "k": k, "batch": 1, "speedup": record.decode_speedup}
 
 
 def _kept_and_rejected() -> list[go.Bar]:

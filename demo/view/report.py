@@ -8,13 +8,13 @@ from typing import Any
 import plotly.graph_objects as go
 from jinja2 import Environment, StrictUndefined
 
-from core.bench.command import repeat, without_paths
 from core.bench.conditions import Conditions, Flags
 from core.bench.lab import EXPERIMENTS
 from core.bench.study import Result
 from core.prompts import NO_GROUP
 from core.racing.contenders import CONTENDERS
 from demo import assets
+from demo.flags import repeat, without_paths
 from demo.view import results, wording
 
 

@@ -13,13 +13,13 @@ from core.bench.compare import Figures, Rounds, Saved
 from core.bench.study import Cell, Chart
 from core.progress import size_text
 from demo.view import plots
+from demo.view.events import LANES
 from demo.view.wording import MISSING, number, percent, times
 
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 PATTERNS = ("", "/", ".", "x")
 CHARTED_GROUPS = 20
 LABEL_CHARACTERS = 18
-LANES = ("autoregressive", "speculative")
 
 
 class Table(NamedTuple):
@@ -109,7 +109,7 @@ def bench_tables(summary: dict[str, Any]) -> Iterator[Table]:
     yield Table(
         [lanes, "tokens/s", "first token, s", "median gap, ms", "p95 gap, ms", "peak memory"],
         timings,
-        f"In all, with the prompts' reading, {summary['concurrency']} at once: {throughput} tokens a second."
+        f"In all, prefill included, {summary['concurrency']} at once: {throughput} tokens a second."
         + f" {reused:,} prompt tokens came from the prefix cache." * bool(reused),
     )
     for name, peer in summary["overall"].get("peers", {}).items():
@@ -120,7 +120,7 @@ def bench_tables(summary: dict[str, Any]) -> Iterator[Table]:
             f"Its best speculation is {peer['best_speculative']}, at {times(peer['own_gain'])} its plain decoder. Ours "
             f"over its best: plain {times(peer['plain_ratio'])}, "
             f"{summary['challenger']} {times(peer['speculative_ratio'])}, and "
-            f"{times(peer['with_prompt_ratio'])} with the prompts' reading.",
+            f"{times(peer['with_prompt_ratio'])} prefill included.",
         )
 
 
@@ -153,7 +153,7 @@ def _compared(figures: Figures, rounds: Rounds) -> dict[str, dict[str, str]]:
         "from both": {
             "tokens/s (baseline / challenger)": " / ".join(number(lane.tokens_per_second) for lane in lanes),
             "decode speed-up": _with_interval(figures.decode_speedup, figures.decode_speedup_interval),
-            "speed-up, with the prompts' reading": _with_interval(figures.speedup, figures.speedup_interval),
+            "speed-up, prefill included": _with_interval(figures.speedup, figures.speedup_interval),
         },
     }
 

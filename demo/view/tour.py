@@ -73,7 +73,6 @@ LESSONS = (
         "this machine. Where it can, the draft model also runs on our own fused kernels.",
     ),
 )
-DUELS = LESSONS
 LOSS = Lesson(
     "loss",
     "When speculation loses",

@@ -5,13 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from core.drafters import DRAFTERS
 from core.drafters.draft_model import DraftModel
 from core.racing import metrics, noise
 from core.racing.contenders import why_texts_may_differ
 from core.racing.record import Record
 from core.racing.steps import Lane
-from demo.view.wording import capital, count, listed, names, number, percent, quoted, times
+from demo.view.wording import capital, count, drafter, listed, names, number, percent, quoted, times
 
 Outcome = Literal["won", "lost", "tied", "none"]  # for the challenger
 OUTCOMES: dict[noise.Standing, Outcome] = {"faster": "won", "slower": "lost", "level": "tied", "unclear": "tied"}
@@ -143,8 +142,7 @@ def _drafting(record: Record, lane: Lane) -> list[str]:
         said.append("At temperature 0 nothing is sampled: a guess is accepted if it is the target's first choice.")
     if made := _guessed(lane):
         kept = Counter(token.origin for token in lane.tokens)
-        labels = {drafter.name: drafter.label for drafter in DRAFTERS}
-        tally = listed([f"{kept[name]:,} of {guesses:,} from {labels[name]}" for name, guesses in made.most_common()])
+        tally = listed([f"{kept[by]:,} of {total:,} from {drafter(by).label}" for by, total in made.most_common()])
         verified = lane.accepted + sum(step.rejected for step in lane.steps)
         said += [
             f"The target accepted {count(lane.accepted, 'guess')}: {tally}.",
@@ -212,5 +210,5 @@ def _draft_ran(lane: Lane) -> bool:
 
 
 def _draft_was_unused(record: Record, lane: Lane) -> bool:
-    drafter = lane.method.settings(record.settings).drafter
-    return record.setup.draft is not None and drafter in ("auto", DraftModel.name) and not _draft_ran(lane)
+    was_asked = lane.method.settings(record.settings).drafter in ("auto", DraftModel.name)
+    return record.setup.draft is not None and was_asked and not _draft_ran(lane)

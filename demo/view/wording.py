@@ -3,6 +3,8 @@
 import json
 import math
 
+from core.drafters import DRAFTERS
+from core.drafters.drafter import Drafter
 from core.models.setup import ModelInfo, Setup
 from core.racing.contenders import CONTENDERS
 from core.racing.record import Record
@@ -60,6 +62,10 @@ def names(record: Record) -> tuple[str, str]:
     duel = record.autoregressive.contender, record.speculative.contender
     first, second = name(*duel), name(*reversed(duel))
     return (first, second) if first != second else (f"{first} A", f"{second} B")
+
+
+def drafter(name: str) -> type[Drafter]:
+    return next(each for each in DRAFTERS if each.name == name)
 
 
 def models(setup: Setup) -> str:
