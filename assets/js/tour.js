@@ -5,12 +5,13 @@ const CUE_KEY = "draftrace-tour-cue";
 const beforeReload = /[?#&]prompt=/.test(location.href) ? null : JSON.parse(sessionStorage.getItem(CUE_KEY));
 
 window.draftraceTour = {
-  /** The player's cue before this tab was reloaded, if the tour gave it. */
+  /** The player's cue before this tab was reloaded. If the tour gave it, it names the step. */
   resume: () => beforeReload,
   /** Whatever else takes the player ends the tour. Returns updates for Take the tour and for the tour's controls. */
   follow(cue) {
-    if (cue && !cue.unasked) sessionStorage.setItem(CUE_KEY, JSON.stringify(cue.tour ? cue : null));
-    return [!cue?.tour, Boolean(cue?.tour)].map((visible) => ({ __type__: "update", visible }));
+    if (!cue || cue.unasked) return [{ __type__: "update" }, { __type__: "update" }];
+    sessionStorage.setItem(CUE_KEY, JSON.stringify(cue));
+    return [!cue.tour, Boolean(cue.tour)].map((visible) => ({ __type__: "update", visible }));
   },
   /** A live race is stopped as any other is. A recording has nothing to stop, so it jumps to its end. */
   stop() {

@@ -39,8 +39,8 @@ class Traffic:
         while self._unsent and len(self._batch) < self._batch.max_requests:
             prompt = self._unsent.popleft()
             runner = self._entrant.predicting(prompt.prediction)
-            tokens, report = self._study.encode(prompt), self._study.report
-            self.lanes.append(TimedLane(runner, prompt.messages, tokens, self._owner, False, report, self._batch))
+            encoded = runner.pair.encode_prompt(prompt.messages, runner.settings)
+            self.lanes.append(TimedLane(runner, encoded, self._owner, False, self._study.report, self._batch))
         self._engine.step(self._batch)
         if error := next((lane.request.error for lane in self.lanes if lane.request.error), None):
             raise error

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from core.backends.base import Logits
 from core.backends.uncached import Uncached
-from core.conversation import PromptLike, as_messages
+from core.conversation import PromptLike
 from core.decoding.answer import Answer
 from core.decoding.sampling import distribution, penalize, softmax
 from core.decoding.work import StepOutput
@@ -19,7 +19,7 @@ from core.engine.batch import Batch
 from core.engine.engine import engine_of
 from core.engine.request import Request, Timing
 from core.models.loading import variant
-from core.models.pair import Pair
+from core.models.pair import EncodedPrompt, Pair
 from core.models.tokenizer import Tokenizer
 from core.progress import Report, silent
 from core.racing.contenders import BASELINE, CONTENDERS, Contender
@@ -47,8 +47,7 @@ class TimedLane:
     def __init__(
         self,
         entrant: Entrant,
-        prompt: PromptLike,
-        tokens: list[int],
+        prompt: EncodedPrompt,
         owner: str | None,
         explain: bool = False,
         report: Report = silent,
@@ -61,7 +60,7 @@ class TimedLane:
         pair = variant(entrant.pair, contender.variant, report)  # may take minutes, so outside the engine's lock
         if not contender.cached:
             pair, owner = replace(pair, target=Uncached(pair.target), draft=pair.draft and Uncached(pair.draft)), None
-        answer = Answer(pair, tokens, settings, as_messages(prompt, settings.system, may_be_blank=True), owner)
+        answer = Answer(pair, prompt, settings, owner=owner)
         self.request, self.batch = Request(pair, answer, drafter, self._record), Batch() if batch is None else batch
         self.batch.waiting.append(self.request)
         self.steps: list[Step] = []
@@ -192,7 +191,8 @@ class Explainer:
             chances = np.zeros(len(logits))
             tokens, probabilities = distribution(logits, text, settings)
             chances[tokens] = probabilities
-        best = sorted(np.argpartition(chances, -ALTERNATIVES)[-ALTERNATIVES:].tolist(), key=lambda at: -chances[at])
+        top = np.argpartition(chances, -ALTERNATIVES)[-ALTERNATIVES:].tolist()
+        best = sorted(top, key=lambda at: (-chances[at], at))
         return chances, [(self._tokenizer.piece(at), round(float(chances[at]), 5)) for at in best if chances[at]]
 
 
@@ -209,15 +209,15 @@ def open_lanes(
 
     With an `owner`, every lane reuses the same number of cached tokens, and at most `reuse_limit`.
     """
-    lanes, prompts = dict[str, TimedLane](), dict[object, list[int]]()
+    lanes, prompts = dict[str, TimedLane](), dict[object, EncodedPrompt]()
     try:
         for name, entrant in entrants.items():
             pair, settings = entrant.pair, entrant.settings
             # Once for all the lanes that phrase it alike, since a template may tell the time.
             phrasing = pair.tokenizer, pair.target.max_context, settings.system, settings.raw, settings.think
             if phrasing not in prompts:
-                prompts[phrasing] = pair.encode_prompt(prompt, settings).tokens
-            lanes[name] = TimedLane(entrant, prompt, prompts[phrasing], owner, explain, report)
+                prompts[phrasing] = pair.encode_prompt(prompt, settings)
+            lanes[name] = TimedLane(entrant, prompts[phrasing], owner, explain, report)
         _share_prefix(list(lanes.values()), reuse_limit)
         yield lanes
     finally:
@@ -227,7 +227,7 @@ def open_lanes(
 
 def _share_prefix(lanes: list[TimedLane], limit: int | None) -> None:
     """Give every lane the same cached prefix, before one's prefill adds blocks that the others would then find."""
-    with lanes[0].engine.turn():
+    with lanes[0].engine.lock():
         shared = min(lane.request.reusable for lane in lanes)
         for lane in lanes:
             lane.request.reuse_limit = shared if limit is None else min(shared, limit)
@@ -244,7 +244,8 @@ def read_ahead(lanes: Iterable[TimedLane], should_stop: Callable[[], bool] = lam
         pair, answer = lane.request.pair, lane.request.answer
         if answer.owner is not None and answer.output_ids:
             tokens = [*answer.token_ids, 0, 0][: pair.target.max_context - 1]  # a prompt's last two aren't cached
-            prefill = Request(pair, Answer(pair, tokens, Settings(max_new_tokens=1), (), answer.owner), NO_DRAFTER)
+            turn = Answer(pair, EncodedPrompt(tokens), Settings(max_new_tokens=1), owner=answer.owner)
+            prefill = Request(pair, turn, NO_DRAFTER)
             batch = Batch()
             batch.waiting.append(prefill)
             try:

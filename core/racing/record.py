@@ -11,7 +11,7 @@ from core.errors import UserError
 from core.models.setup import Count, Frozen, Setup
 from core.racing import metrics
 from core.racing.contenders import CHALLENGER
-from core.racing.steps import Guess, Lane, Step, Token  # noqa: F401
+from core.racing.steps import Lane
 from core.settings import Settings
 
 FORMAT = 2  # what is written; earlier ones are read too

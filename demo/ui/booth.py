@@ -19,7 +19,9 @@ LEAVE_SECONDS = 90  # with no touch and no race, after which a visitor is taken 
 def booth(arrival: gr.events.Dependency, done: gr.Button, race: RaceTab) -> None:
     service, player = race.service, race.player
     examples = cycle(race.examples.values())
-    markup(paragraph("This page is playing by itself. Touch it to take over."), "dr-unattended")
+    assert player.parent
+    with player.parent:  # inside the tabs, whose line has room for it
+        markup(paragraph("This page is playing by itself. Touch it to take over."), "dr-unattended")
 
     def is_booth(request: gr.Request) -> bool:
         return service.access.holds_secret(dict(request.cookies))

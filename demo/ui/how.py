@@ -4,15 +4,16 @@ import math
 from typing import Any
 
 import gradio as gr
-import plotly.graph_objects as go
 
 from core.settings import MAX_K
 from demo import assets
+from demo.server.jobs import Job
 from demo.server.records import shipped
 from demo.server.service import RaceService
 from demo.ui.parts import QUICK, Updates, markup, paragraph, small_button
 from demo.ui.player import cue
-from demo.view import how, plots, tour, wording
+from demo.ui.tour import as_dict
+from demo.view import how, tour, wording
 
 USUAL_ROWS = 8  # of a round, at which the measured times are quoted
 
@@ -47,42 +48,44 @@ def how_tab(tab: gr.Tab, service: RaceService, player: gr.HTML) -> None:
     tabs = tab.parent
     assert tabs
     opened = gr.State(False)  # until then, drawing the charts would only take CPU from the lanes
+    kept = gr.BrowserState({}, storage_key="draftrace-how", secret="draftrace")  # the sliders, and their race
 
-    def last_mark(inputs: Updates, request: gr.Request) -> plots.Mark | None:
-        entries = service.history.rows(service.visit(request))
-        return next((entry.end["mark"] for entry in entries if entry.end), None)
+    def drawn(values: dict[str, Any], last: Job | None) -> Updates:
+        values = {name: clamped(values.get(name, slider.value), slider) for name, slider in sliders.items()}
+        mark = last.end["mark"] if last and last.end else None
+        return {chart: how.expected(**values, last=mark), kept: values | {"race": last and last.id}}
 
-    async def draw(inputs: Updates, request: gr.Request) -> go.Figure:
-        values = {name: clamped(inputs[slider], slider) for name, slider in sliders.items()}
-        return how.expected(**values, last=last_mark(inputs, request))
+    def last_race(request: gr.Request) -> Job | None:
+        return next(iter(service.history.rows(service.visit(request))), None)
 
-    async def start_from_last_race(inputs: Updates, request: gr.Request) -> Updates:
-        moved: Updates = {}
-        if mark := last_mark(inputs, request):
-            values = {**mark, "row_cost": (mark["verify_cost"] - 1) / mark["k"], "batch": 1}
-            moved = {slider: clamped(values[name], slider) for name, slider in sliders.items()}
-        return moved | {chart: await draw(inputs | moved, request)}
+    async def slide(inputs: Updates, request: gr.Request) -> Updates:
+        return drawn({name: inputs[slider] for name, slider in sliders.items()}, last_race(request))
 
-    async def open_tab(inputs: Updates, request: gr.Request) -> Updates:
+    def set_sliders(stored: object, last: Job | None) -> Updates:
+        """They stay where they were left, until a new race moves them to its own figures."""
+        values = as_dict(stored)
+        if last and last.id != values.get("race") and last.end and (mark := last.end["mark"]):
+            values = mark
+        shown = drawn(values, last)
+        return shown | {slider: shown[kept][name] for name, slider in sliders.items()}
+
+    async def open_tab(stored: object, request: gr.Request) -> Updates:
         costs, said = pass_costs(service)
         timed = gr.Plot(how.pass_times(costs) if costs else None, visible=bool(costs))
         fixed = {passes: timed, measured: paragraph(said, "dr-aside"), acceptance: how.acceptance(), opened: True}
-        return await start_from_last_race(inputs, request) | fixed
+        return set_sliders(stored, last_race(request)) | fixed
 
-    async def follow_race(inputs: Updates, request: gr.Request) -> Any:
-        return await start_from_last_race(inputs, request) if inputs[opened] else gr.skip()
+    async def follow_race(is_open: bool, stored: object, request: gr.Request) -> Any:
+        return set_sliders(stored, last_race(request)) if is_open else gr.skip()
 
     async def play_loss(request: gr.Request) -> Updates:
         job = await service.play(service.visit(request), shipped(tour.LOSS.file))
         return {player: cue(job), tabs: gr.Tabs(selected="race")}
 
-    inputs: set[Any] = {opened, *sliders.values()}
-    outputs = [*sliders.values(), chart]
-    tab.select(open_tab, inputs, [*outputs, passes, measured, acceptance, opened], **QUICK)
-    player.settled(follow_race, inputs, outputs, **QUICK)
-    gr.on(
-        [slider.change for slider in sliders.values()], draw, inputs, chart, **QUICK | {"trigger_mode": "always_last"}
-    )
+    outputs, moves = [*sliders.values(), chart, kept], [slider.change for slider in sliders.values()]
+    tab.select(open_tab, kept, [*outputs, passes, measured, acceptance, opened], **QUICK)
+    player.settled(follow_race, [opened, kept], outputs, **QUICK)
+    gr.on(moves, slide, {*sliders.values()}, [chart, kept], **QUICK | {"trigger_mode": "always_last"})
     play.click(play_loss, None, [player, tabs], **QUICK)
 
 

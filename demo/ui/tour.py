@@ -1,12 +1,10 @@
 """The tour's controls. A step shows its idea, and is then raced where it can be, or else played from its recording."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
 
-from core.racing.contenders import contender
-from demo.server.jobs import Done, Visit, encode
+from demo.server.jobs import Done, Job, Visit, encode
 from demo.server.records import shipped
 from demo.server.service import RaceService
 from demo.ui.parts import QUICK, Updates, small_button
@@ -14,97 +12,94 @@ from demo.ui.player import Cue, cue, explaining
 from demo.view import tour
 from demo.view.events import tour_event
 
-STEPS = [*(duel.title for duel in tour.LESSONS), tour.SUM_UP]
-# Whatever else takes the player ends the tour, so that no step stays marked above another race.
-SHOW_CONTROLS = "cue => [!cue?.tour, !!cue?.tour].map(visible => ({__type__: 'update', visible}))"
+STEPS = [*(lesson.title for lesson in tour.LESSONS), tour.SUM_UP]
 
 
 def tour_buttons(service: RaceService, player: gr.HTML) -> None:
+    """`assets/js/tour.js` is their other half."""
     begin = small_button("Take the tour", "dr-take-tour")
     with gr.Row(elem_id="dr-tour", elem_classes="dr-buttons", visible=False) as controls:
         step = gr.Radio(STEPS, value=STEPS[0], label="Step of the tour", container=False, elem_id="dr-tour-steps")
         with gr.Row(elem_id="dr-tour-moves", elem_classes="dr-buttons"):
             back = small_button("Back", "dr-tour-back")
             race = small_button("Race it", "dr-tour-race")
+            stop = small_button("Stop", "dr-tour-stop")
             forward = small_button("Next", "dr-tour-next")
-        recorded = gr.Checkbox(
-            label="Recorded", container=False, visible=bool(service.config.pairs), elem_id="dr-recorded"
-        )
+        can_choose = bool(service.config.pairs)
+        recorded = gr.Checkbox(label="Recorded", container=False, visible=can_choose, elem_id="dr-recorded")
         leave = small_button("Leave the tour", "dr-leave-tour")
-    # For each step, the job that last played it. It is kept in the browser, so that a reload costs a talk nothing.
-    played = gr.BrowserState({}, storage_key="draftrace-tour", secret="draftrace")
+    played = gr.BrowserState({}, storage_key="draftrace-tour", secret="draftrace")  # each step's last job
 
-    def place_of(inputs: Updates) -> int:
-        return STEPS.index(inputs[step]) if inputs[step] in STEPS else 0
+    def showing(place: int, cued: Cue, has_raced: bool) -> Updates:
+        has_race = place < len(tour.LESSONS)
+        return {
+            player: {**cued, "tour": STEPS[place]},
+            step: STEPS[place],
+            back: gr.Button(interactive=place > 0),
+            race: gr.Button(interactive=has_race, variant="primary" if has_race and not has_raced else "secondary"),
+            forward: gr.Button(interactive=has_race, variant="primary" if has_raced else "secondary"),
+        }
 
-    def jobs_of(inputs: Updates) -> dict[str, object]:
-        return inputs[played] if isinstance(inputs[played], dict) else {}
+    async def show_idea(title: object, move: int, jobs: object, request: gr.Request) -> Updates:
+        visit, place = service.visit(request), min(max(place_of(title) + move, 0), len(tour.LESSONS))
+        last = [service.history.find(visit, as_dict(jobs).get(lesson.name)) for lesson in tour.LESSONS[:place]]
+        chart = tour_event([*map(speeds, tour.LESSONS, last)])
+        return showing(place, cue(await service.play(visit, Done([encode(chart)]))), has_raced=False)
 
-    def go(where: Callable[[int], int]) -> Any:
-        async def show_step(inputs: Updates, request: gr.Request) -> Updates:
-            visit = service.visit(request)
-            place = min(max(where(place_of(inputs)), 0), len(tour.LESSONS))
-            gains = [gain(service, visit, duel, jobs_of(inputs).get(duel.name)) for duel in tour.LESSONS[:place]]
-            has_race = place < len(tour.LESSONS)
-            cued = cue(await service.play(visit, Done([encode(tour_event(gains))])))
-            return {
-                player: cued | {"tour": True},
-                step: STEPS[place],
-                back: gr.Button(interactive=place > 0),
-                race: gr.Button(interactive=has_race, variant="primary" if has_race else "secondary"),
-                forward: gr.Button(interactive=has_race, variant="secondary"),
-            }
+    async def race_step(title: object, jobs: object, wants_recording: object, request: gr.Request) -> Updates:
+        visit, place = service.visit(request), min(place_of(title), len(tour.LESSONS) - 1)
+        lesson = tour.LESSONS[place]
+        job = None if wants_recording else race_live(service, visit, lesson)
+        job = job or await service.play(visit, shipped(lesson.file))
+        return showing(place, cue(job), has_raced=True) | {played: as_dict(jobs) | {lesson.name: job.id}}
 
-        return show_step
+    async def resume(before_reload: object, jobs: object, request: gr.Request) -> Any:
+        if not (title := as_dict(before_reload).get("tour")):
+            return gr.skip()
+        job = service.history.find(service.visit(request), as_dict(before_reload).get("job"))
+        if job and not job.is_empty:
+            return showing(place_of(title), cue(job, restored=True), has_raced=True)
+        return await show_idea(title, 0, jobs, request)
 
-    async def race_step(inputs: Updates, request: gr.Request) -> Updates:
-        visit = service.visit(request)
-        duel = tour.LESSONS[min(place_of(inputs), len(tour.LESSONS) - 1)]
-        if inputs[recorded] or not can_race(service, visit, duel):
-            cued = cue(await service.play(visit, shipped(duel.file)))
-        else:
-            cued = race_live(service, visit, duel)
-        turned: Updates = {race: gr.Button(variant="secondary"), forward: gr.Button(variant="primary")}
-        return turned | {player: cued | {"tour": True}, played: jobs_of(inputs) | {duel.name: cued["job"]}}
-
-    async def close(inputs: Updates, request: gr.Request) -> Cue:
+    async def close(request: gr.Request) -> Cue:
         await service.stop_races(service.visit(request))
         return cue(None)
 
-    inputs: set[Any] = {step, recorded, played}
     outputs = [player, step, back, race, forward]
-    gr.on([begin.click, step.input], go(lambda place: place), inputs, outputs, **QUICK)
-    back.click(go(lambda place: place - 1), inputs, outputs, **QUICK)
-    forward.click(go(lambda place: place + 1), inputs, outputs, **QUICK)
-    race.click(explaining(player, race_step), inputs, [player, race, forward, played], **QUICK)
-    leave.click(close, inputs, player, **QUICK)
-    player.change(None, player, [begin, controls], js=SHOW_CONTROLS)
+    for event, move in ((begin.click, 0), (step.input, 0), (back.click, -1), (forward.click, 1)):
+        event(show_idea, [step, gr.State(move), played], outputs, **QUICK)
+    race.click(explaining(player, race_step), [step, played, recorded], [*outputs, played], **QUICK)
+    stop.click(None, js="() => draftraceTour.stop()")
+    leave.click(close, None, player, **QUICK)
+    player.change(None, player, [begin, controls], js="cue => draftraceTour.follow(cue)")
+    page, remembered = gr.context.Context.root_block, "(_, jobs) => [draftraceTour.resume(), jobs]"
+    assert page
+    page.load(resume, [gr.JSON(visible=False), played], outputs, js=remembered, **QUICK)
 
 
-def can_race(service: RaceService, visit: Visit, duel: tour.Lesson) -> bool:
-    setup = service.status.setup
-    if not setup:
-        return False
-    recording = tour.recording(duel)
-    if other_weights := contender(recording.autoregressive.contender).precision:  # which only the presenter may load
-        is_quantized = setup.target.precision.startswith("int") and other_weights != setup.target.precision
-        return visit.presenter and is_quantized and not setup.came_converted
-    return setup.draft is not None or not contender(recording.speculative.contender).drafts
+def race_live(service: RaceService, visit: Visit, lesson: tour.Lesson) -> Job | None:
+    """Run the step's recording again, with its own settings. None wherever the step can't be raced."""
+    recording, setup = tour.recording(lesson), service.status.setup
+    baseline, challenger = (lane.contender for lane in recording.lanes)
+    if not (setup and tour.suits(lesson, setup) and service.can_race(visit, baseline, challenger)):
+        return None
+    tokens = min(recording.settings.max_new_tokens, service.config.limits.new_tokens)
+    settings = dict(recording.settings) | {"max_new_tokens": tokens, "repetition_penalty": None}
+    return service.race(visit, recording.prompt, settings, baseline, challenger)
 
 
-def race_live(service: RaceService, visit: Visit, duel: tour.Lesson) -> Cue:
-    """The recording's race again, and not the operator's or the visitor's settings: every tour tells the same story."""
-    recording, most = tour.recording(duel), service.config.limits.new_tokens
-    settings = recording.settings.but(max_new_tokens=min(recording.settings.max_new_tokens, most))
-    lanes = recording.autoregressive.contender, recording.speculative.contender
-    job = service.race(visit, recording.prompt, dict(settings) | {"repetition_penalty": None}, *lanes)
-    return cue(job)
-
-
-def gain(service: RaceService, visit: Visit, duel: tour.Lesson, job: object) -> tour.Speeds:
+def speeds(lesson: tour.Lesson, job: Job | None) -> tour.Speeds:
     """From the job that last played the step, if that was a live race and ran to its end, or else its recording."""
-    entry = service.history.find(visit, job)
-    record = entry.record if entry else None
-    if record and tour.headline(duel, record):
+    record = job.record if job and job.queued else None
+    if record and tour.headline(lesson, record):
         return tour.speeds(record, recorded=False)
-    return tour.speeds(tour.recording(duel), recorded=True)
+    return tour.speeds(tour.recording(lesson), recorded=True)
+
+
+def as_dict(stored: object) -> dict[str, Any]:
+    """A browser may send anything."""
+    return stored if isinstance(stored, dict) else {}
+
+
+def place_of(title: object) -> int:
+    return STEPS.index(title) if title in STEPS else 0

@@ -63,6 +63,28 @@ def test_the_prompt_is_the_benchmarks_median_and_the_page_says_so(tmp_path):
         assert "decoded it 1.50× as fast there, and the median was 1.55×" in tour.small_print([])
 
 
+@pytest.mark.parametrize(
+    ("target", "setup", "live"),
+    [
+        ({"precision": "int8"}, {}, "cache quantization paper ours"),
+        ({"precision": "int8", "kernels": "fused"}, {}, "cache"),
+        ({"precision": "int8"}, {"came_converted": True}, "paper ours"),
+        ({"precision": "fp16"}, {"draft": None}, ""),
+    ],
+)
+def test_a_step_is_raced_only_where_its_lanes_differ_in_its_idea_alone(target, setup, live):
+    setup = SETUP.model_copy(update={"target": SETUP.target.model_copy(update=target)} | setup)
+    assert [lesson.name for lesson in tour.LESSONS if tour.suits(lesson, setup)] == live.split()
+
+
+def test_a_race_on_other_kernels_is_no_step_of_the_tour_and_the_sum_names_each_steps_weights():
+    record = tour.recording(tour.LESSONS[2])
+    fused = record.setup.model_copy(update={"target": record.setup.target.model_copy(update={"kernels": "fused"})})
+    assert tour.lesson_of(record.model_copy(update={"setup": fused})) is None
+    said = tour.small_print([tour.speeds(tour.recording(CACHE), recorded=True)])
+    assert "FP16" in said and "INT8" not in said
+
+
 def test_a_losing_race_that_wins_is_not_recorded():
     with (
         mock.patch.object(recordings, "race", return_value=made_up_record(4, 2)),

@@ -26,6 +26,8 @@ def test_the_booth_plays_for_the_room_gives_way_to_a_visitor_and_forgets(page, p
         page.clock.fast_forward(1000 * (booth.PAUSE_SECONDS + 1))
         expect(page.locator("#dr-prompt")).to_have_text("Example 2")
         expect(page.locator("#dr-unattended")).to_be_visible()
+        banner, header = (page.locator(part).bounding_box() for part in ("#dr-unattended", "#dr-header"))
+        assert banner["y"] >= header["y"] + header["height"]
         assert page.text_content("h1") == HOSTILE and page.title() == HOSTILE
         assert page.locator("#dr-examples > button").first.inner_text().strip() == HOSTILE[:23] + "…"
 

@@ -73,8 +73,11 @@ def test_a_phone_shows_both_lanes_in_mid_race(pages, server):
     wait_until(lambda: all(texts(page)))
     assert not out_of_view(page, ".dr-pane", "#dr-prompt", "#dr-stop")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE[0]
+    page.set_viewport_size({"width": 390, "height": 720})
     page.tap("#dr-stop")
     ended(page)
+    expect(page.locator("#dr-follow")).to_be_visible()
+    wait_until(lambda: not out_of_view(page, ".dr-verdict"), 20)
     page.tap("#dr-settings > button")
     expect(page.locator("#dr-reset")).to_be_visible()
     assert page.evaluate(TOO_SMALL) == []

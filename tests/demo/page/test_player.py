@@ -72,6 +72,17 @@ def test_lanes_finish_in_the_ratio_of_their_clocks_on_one_time_axis(page, tmp_pa
     wait_until(lambda: points(page, "time") == [4, 4] and points(page, "positions"))
 
 
+def test_the_verdict_agrees_with_the_panes_and_a_token_leads_to_its_round(page, tmp_path):
+    play(page, tmp_path, changed(made_up_record(1.35, 0.81), lambda saved: saved["setup"].update(exact_overhead=0.3)))
+    ended(page)
+    assert page.locator(".dr-pane dl div:first-child dd").all_text_contents() == ["1.4", "0.81"]
+    expect(page.locator(".dr-headline")).to_contain_text("wins: 1.67×")
+    expect(page.locator(".dr-caveat:visible")).to_contain_text("slows plain decoding by about 30%")
+    open_panels(page, "tree")
+    page.locator("[data-lane=speculative] .dr-token").nth(1 + 3 * 6).click()
+    expect(page.locator(".dr-round-name")).to_contain_text("Round 7")
+
+
 def buttons(page):
     return page.locator(".dr-player :is(button, select):visible").evaluate_all(
         "all => all.map(each => each.ariaLabel ?? each.textContent)"

@@ -9,8 +9,9 @@ from core.racing import metrics
 from demo.view import tour
 from demo.view.standalone import tour_html
 from tests.browser import open_app, run
+from tests.demo.fused_toy import fused_pair
 from tests.demo.page.helpers import PHONE, click, finish, out_of_view
-from tests.serving import presenting, wait_until
+from tests.serving import presenting, toy_server, wait_until
 
 
 def rates(record):
@@ -48,20 +49,29 @@ def race_step(page, duel, badge):
     expect(page.get_by_role("radio", name=duel.title)).to_be_checked()
 
 
+def is_verdict_clear_of_the_bar(page):
+    verdict, bar = (page.locator(part).bounding_box() for part in (".dr-verdict", "#dr-tour-moves"))
+    return verdict["y"] >= 0 and verdict["y"] + verdict["height"] <= bar["y"]
+
+
 def go_to(page, step):
     page.locator("#dr-tour-steps").get_by_text(step).click()
 
 
 @pytest.mark.slow
 def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pages, server):
-    page, watcher = pages(*PHONE), pages(*PHONE)
+    page, watcher = pages(390, 720), pages(*PHONE)
     watcher.goto(f"{server.url}watch")
     open_app(page, presenting(server))
     cache, quantization, paper, ours = tour.LESSONS
     click(page, "Take the tour")
     expect_idea(page, cache, "chart")
-    click(page, "Next")
+    page.dblclick("#dr-tour-next")
+    expect_idea(page, quantization, "chart")
+    page.reload()
     race_step(page, quantization, "Recording")  # the toy models aren't quantized
+    click(page, "Stop")
+    expect_idea(page, quantization, "ended")
     live = {}
     for duel in (paper, ours):
         click(page, "Next")
@@ -69,15 +79,22 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
         for each in (page, watcher):
             expect_idea(each, duel, "ended")
             expect(each.locator(".dr-headline")).to_contain_text(duel.subject)
-        wait_until(lambda: not out_of_view(page, ".dr-idea", ".dr-headline", "#dr-tour-next"), 20)
+        wait_until(lambda: not out_of_view(page, ".dr-idea", "#dr-tour-next") and is_verdict_clear_of_the_bar(page), 20)
         live[duel] = server.service.room.on_air.job.record
 
+    page.reload()
+    expect_idea(page, ours, "ended")
+    click(page, "Back")
+    race_step(page, paper, "Live")
+    click(page, "Stop")
+    expect(page.locator(".dr-headline")).to_contain_text("Stopped")
+    click(page, "Next")
+    expect_idea(page, ours, "chart")
     click(page, "Back")
     page.get_by_label("Recorded").check()
     race_step(page, paper, "Recording")
     page.reload()
-    click(page, "Take the tour")
-    expect_idea(page, cache, "chart")
+    expect_idea(page, paper, "ended")
     go_to(page, "Sum up")
     for each in (page, watcher):
         expect(each.locator(".dr-idea")).to_contain_text("different runs")
@@ -91,6 +108,19 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
     click(page, "Leave the tour")
     expect(page.locator("#dr-run")).to_be_visible()
     expect(page.locator(".dr-idea")).to_be_hidden()
+    assert open_app(page, server.url).evaluate("draftraceTour.resume().tour") is None
+    expect(page.locator("#dr-run")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_on_a_fused_target_a_step_that_would_change_the_kernels_too_plays_its_recording(pages):
+    with toy_server(pairs={"fused": fused_pair}) as server:
+        for url in (server.url, presenting(server)):
+            page = open_app(pages(), url)
+            click(page, "Take the tour")
+            for lesson in tour.LESSONS[2:4]:
+                go_to(page, lesson.title)
+                race_step(page, lesson, "Recording")
 
 
 def test_the_recorded_tour_needs_no_server_and_its_labels_keep_apart(pages, tmp_path):
@@ -123,6 +153,9 @@ def test_how_it_works_follows_the_last_race_and_plays_one_that_loses(pages, serv
     page.get_by_label("number input for Batch size").fill("32")
     expect(chart).to_contain_text("0.67×")  # the check is now 16.9 passes, against plain decoding's 4.1
     assert "Your last race" not in chart.text_content() and page.locator(".toast-body").count() == 0
+    page.reload()
+    page.get_by_role("tab", name="How it works").click()
+    expect(page.get_by_label("number input for Batch size")).to_have_value("32")
     assert "Traceback" not in capfd.readouterr().err
 
     page.click("#dr-loss")
@@ -134,3 +167,9 @@ def test_how_it_works_follows_the_last_race_and_plays_one_that_loses(pages, serv
     expect(chart).to_contain_text(f"Your last race: {record.decode_speedup:.2f}×")
     labels = chart.locator(".legendtext, .modebar:visible")
     assert labels.count() == 2 and not overlapping(labels)
+    page.get_by_label("number input for K", exact=True).fill("9")
+    expect(chart).to_contain_text("Expected at K = 9:")
+    for name in ("Race", "How it works"):
+        page.get_by_role("tab", name=name, exact=True).click()
+    page.wait_for_timeout(500)  # for the tab's answer, which must change nothing
+    expect(chart).to_contain_text("Expected at K = 9:")
