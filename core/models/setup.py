@@ -15,9 +15,6 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-Fact = Frozen
-
-
 class ModelInfo(Frozen):
     name: str
     parameters: Count

@@ -61,9 +61,6 @@ def inspect(name: str) -> Source:
         return inspect_folder(name, folder)
 
 
-inspect_hub = inspect
-
-
 def fetch_generation_file(name: str) -> Path | None:
     """The file with a model's generation config, from the Hub only if its small files aren't among the downloads."""
     folder = local_folder(name) or _snapshot(name)

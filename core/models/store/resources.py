@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from core import machine
-from core.backends.base import POOL_CONTEXTS
+from core.backends.base import pool_tokens
 from core.backends.blocks import BLOCK
 from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES
 from core.errors import Setting, UserError
@@ -27,7 +27,7 @@ def check_memory(spec: PairSpec, models: list[tuple[Source, str]]) -> None:
     for source, precision in models:
         size = source.size_at(precision)
         unpacked = UNPACKED_BYTES * source.parameters * (spec.on_cpu and not spec.on_x86)
-        tokens = POOL_CONTEXTS * (source.context_within(spec.max_context) + BLOCK) + BRANCHES * BRANCH_BLOCKS * BLOCK
+        tokens = pool_tokens(source.context_within(spec.max_context)) + BRANCHES * BRANCH_BLOCKS * BLOCK
         running += max(LOADED_OVERHEAD * size, size + unpacked)
         running += tokens * source.cache_values_per_token * (4 if precision == "fp32" else 2)
         if not source.converted:

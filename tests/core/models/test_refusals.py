@@ -170,7 +170,7 @@ def test_a_bad_name_exits_with_2(name, message, flags, model_hub):
 
 
 def test_a_converted_models_memory_is_its_own_size_whatever_the_flag(converted, empty_cache, monkeypatch):
-    weights, cache = (converted / "openvino_model.bin").stat().st_size, (3 * 288 + 1536) * (2 * 2 * 32) * 2
+    weights, cache = (converted / "openvino_model.bin").stat().st_size, (3 * 320 + 1536) * (2 * 2 * 32) * 2
     needed = resources.RUNTIME_MEMORY + resources.LOADED_OVERHEAD * weights + cache
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr(machine, "available_memory", lambda: needed + 1)
