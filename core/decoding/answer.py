@@ -6,7 +6,7 @@ from core.backends.base import Logits
 from core.conversation import Message, PromptLike
 from core.decoding.constraints import Constraints
 from core.decoding.logprobs import TokenLogprobs, token_logprobs
-from core.decoding.rules import make_rule
+from core.decoding.rules import Coupled, Rejection
 from core.decoding.sampling import distribution
 from core.decoding.settings import DecodingSettings
 from core.decoding.transcript import Transcript
@@ -34,7 +34,7 @@ class Answer:
         self.cached_tokens = 0  # of the prompt, which needed no prefill
         self.settings = settings.for_pair(pair)
         self.stop_tokens = pair.stop_tokens
-        self.rule = make_rule(settings)
+        self.rule = Coupled(settings.seed) if settings.rule == "coupled" else Rejection(settings.seed)
         self.capacity = min(self.prompt_length + settings.max_new_tokens, pair.target.max_context)
         self.constraints = Constraints(pair.generation_config, pair.stop_tokens, self.prompt_length, self.capacity)
         self.transcript = Transcript(pair.tokenizer, prompt, settings.stop or pair.stop_texts)

@@ -9,8 +9,8 @@ from typing import Any
 from core.backends.base import Logits
 from core.errors import UserError
 
-# For each option: its processor, and that one's arguments, given the option's value and an answer's bounds.
-PROCESSORS: dict[str, tuple[str, Callable[[Any, "Constraints"], tuple[Any, ...]]]] = {
+# For each option: its processor, and that one's arguments, given the option's value and the answer's Constraints.
+PROCESSORS: dict[str, tuple[str, Callable[[Any, Any], tuple[Any, ...]]]] = {
     "sequence_bias": ("SequenceBiasLogitsProcessor", lambda value, _: (value,)),
     "no_repeat_ngram_size": ("NoRepeatNGramLogitsProcessor", lambda value, _: (value,)),
     "bad_words_ids": ("NoBadWordsLogitsProcessor", lambda value, of: (value, of.eos)),
@@ -25,10 +25,6 @@ PROCESSORS: dict[str, tuple[str, Callable[[Any, "Constraints"], tuple[Any, ...]]
 
 class Constraints:
     """They bind the target alone. A guess that breaks one is rejected like any other."""
-
-    eos: list[int]
-    start: int
-    end: int
 
     def __init__(self, config: Mapping[str, Any], stop_tokens: frozenset[int], start: int, end: int) -> None:
         """The answer begins at position `start` of the text, and ends by `end`."""

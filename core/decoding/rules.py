@@ -1,21 +1,14 @@
-"""The two acceptance rules. Under both, every token follows the target's distribution p exactly."""
+"""The two acceptance rules. Under both, every token follows the target's distribution p exactly.
 
-from typing import Protocol
+`draw` samples the token at a position of the text. `judge` gives the token that stands where there is a guess: the
+guess if it is kept, or else its correction.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from core.decoding.sampling import Distribution
-from core.decoding.settings import DecodingSettings
 from core.decoding.tree import Node
-
-
-class Rule(Protocol):
-    def draw(self, distribution: Distribution, position: int) -> int:
-        """Sample the token at this position of the text."""
-
-    def judge(self, guess: Node, p: Distribution, position: int) -> int:
-        """The token that stands at this position: the guess if it is kept, or else its correction."""
 
 
 class Rejection:
@@ -55,10 +48,6 @@ class Coupled:
 
     def judge(self, guess: Node, p: Distribution, position: int) -> int:
         return self.draw(p, position)
-
-
-def make_rule(settings: DecodingSettings) -> Rule:
-    return Coupled(settings.seed) if settings.rule == "coupled" else Rejection(settings.seed)
 
 
 def gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""How likely each guess is to be kept: what its drafter says, corrected by how that drafter has fared."""
+"""How likely each guess is to be kept: its drafter's estimate, corrected by how that drafter has fared."""
 
 from collections.abc import Hashable
 
@@ -19,7 +19,7 @@ SUREST = 0.98  # no guess is certain
 SHORTLIST = 40  # of the draft's tokens are ranked; the rest are too unlikely to repay the time
 SHORTLIST_SPAN = 10.0  # in logits under the best: a quick first cut
 FAN = 5  # children of a node; the target's token is among the draft's first five 92% of the time
-PRIOR_WEIGHT = 4.0  # a drafter's own word counts for this many right guesses
+PRIOR_WEIGHT = 4.0  # a drafter's own estimate counts for this many right guesses
 MEMORY = 0.99  # each round; as evidence fades, a draft that was given up on gets another try
 RETRY_FACTOR = 4  # the answer grows this much between a useless draft's tries, which keeps them near 1% of its time
 BANDS = 4  # a free drafter's sure guesses and its doubtful ones are scored apart
@@ -61,16 +61,16 @@ class BackOff:
             return 1.0
         return 0.0 if self._misses else FITTED.first_choice
 
-    def allows_a_pass(self, written: int) -> bool:
-        return self.credit > 0 or (written >= self._next_try and not self.shortlists)
+    def allows_a_pass(self, generated: int) -> bool:
+        return self.credit > 0 or (generated >= self._next_try and not self.shortlists)
 
-    def accept(self, truth: dict[Node, int], written: int) -> None:
+    def accept(self, truth: dict[Node, int], generated: int) -> None:
         for node in self.shortlists.keys() & truth.keys():
             if truth[node] in self.shortlists[node]:
                 self._has_hit = True
             else:
                 self._misses += 1
-                self._next_try = RETRY_FACTOR * written if self._misses > 1 else 0
+                self._next_try = RETRY_FACTOR * generated if self._misses > 1 else 0
         self.shortlists = {}
 
 
@@ -79,7 +79,7 @@ class Chances:
         self._answer, self._model, self._others = answer, model, others
         self._calibration, self._back_off, self._correction = Calibration(), BackOff(), LogitCorrection()
         self._drafted: dict[Node, Logits] = {}  # this round's
-        self._unmatched: Logits | None = None  # the target's last logits, until the draft has read as far
+        self._unmatched: Logits | None = None  # the target's last logits, until the draft has got as far
         self._claims: list[tuple[Node, Hashable, int, float]] = []  # this round's: parent, kind, token, chance
 
     @property
@@ -108,7 +108,7 @@ class Chances:
         return ranked
 
     def with_draft(self, parent: Node, free: list[Node], logits: Logits) -> list[Node]:
-        """A node's children once the draft model has read it. Free guesses that stay keep their nodes."""
+        """A node's children once the draft model has expanded it. Free guesses that stay keep their nodes."""
         assert self._model
         self._back_off.shortlists[parent] = tokens = shortlist(logits)
         if self._answer.settings.same_text:
@@ -124,7 +124,7 @@ class Chances:
         self._claims.append((parent, "confidence", drafted[0].token, _chance(drafted[0])))
         trust = self._back_off.credit * self._calibration["confidence"]
         guesses, alone = {guess.token: guess for guess in free}, {guess: _chance(guess) for guess in free}
-        for guess in free:  # the less the draft is trusted, the more the others' own word counts
+        for guess in free:  # the less the draft is trusted, the more the others' own estimates count
             guess.chance = _chance(guess) * max(0.0, 1 - trust)
         scale = min(trust, SUREST / sum(map(_chance, drafted)))
         for new in drafted:

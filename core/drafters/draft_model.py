@@ -12,7 +12,7 @@ from core.errors import Message, Setting
 from core.models.pair import Pair
 
 OPENING = 8  # a shortened text keeps its first tokens, on which attention leans heavily
-LONGEST_CATCH_UP = 24  # more unread tokens than this are read as a prompt
+LONGEST_CATCH_UP = 24  # a draft that lags by more tokens than this prefills them
 
 
 class DraftModel(Drafter):
@@ -31,7 +31,7 @@ class DraftModel(Drafter):
         self.peak_length = 0  # of the cache in the last round, before its rollback
         self._followed = answer.prompt_length  # how much of the answer `token_ids` stands for
         self._skipped = 0  # tokens after the opening that the draft never sees
-        self._slots: dict[Node, int] = {}  # of the nodes read in this round
+        self._slots: dict[Node, int] = {}  # of the nodes fed in this round
         self._before_root: Logits | None = None
         self.cache = self._model.open(min(self._longest_text(), self._model.max_context), exact=False, reserved=0)
 
@@ -44,14 +44,14 @@ class DraftModel(Drafter):
         return f"The draft model guessed {text}{', and lookup agreed' if match else ''}."
 
     @property
-    def unread(self) -> int:
+    def lag(self) -> int:
         """How far it is behind the answer, between rounds."""
         self._follow()
         return len(self.token_ids) - self._skipped - self.cache.length
 
     @property
     def before_root(self) -> Logits | None:
-        """Its logits one token before the root, if the pass that read the root had to read that token too."""
+        """Its logits one token before the root, if the pass that fed the root had to feed that token too."""
         return None if self._before_root is None else self._for_target(self._before_root)
 
     def begin(self) -> None:
@@ -75,22 +75,22 @@ class DraftModel(Drafter):
         self.cache = self._model.open(self.cache.capacity, False, reserved)
 
     def catch_up(self) -> Work[None]:
-        """Before a round: make room for its guesses, and read any long stretch as a step of its own."""
+        """Before a round: make room for its guesses, and prefill any long stretch as a step of its own."""
         self._follow()
         if min(len(self.token_ids) + BLOCK // 2, self._longest_text()) - self._skipped > self.cache.capacity:
             self.look_back((self.cache.capacity - BLOCK // 2) // 2)
-        if self.unread > LONGEST_CATCH_UP:
-            yield from prefill(self.cache, self._unread_tokens()[:-1], "draft_prefill")
+        if self.lag > LONGEST_CATCH_UP:
+            yield from prefill(self.cache, self._lagging_tokens()[:-1], "draft_prefill")
             self._offer_blocks()
             yield StepOutput("draft_prefill")
 
     def forward(self, nodes: list[Node], width: int = 0) -> Work[list[Logits]]:
-        """The logits after each node, in one pass. A node's parent has been read, or comes before it."""
+        """The logits after each node, in one pass. A node's parent is in the cache, or comes before it."""
         if nodes[0].parent and not self._model.can_branch:
             self._keep(nodes[0].parent)
         first, tokens, parents, ends = self.cache.length, list[int](), list[int](), list[int]()
         for node in nodes:
-            spelled = self._spell(node.token) if node.parent else self._unread_tokens()
+            spelled = self._spell(node.token) if node.parent else self._lagging_tokens()
             slots = range(first + len(tokens), first + len(tokens) + len(spelled))
             tokens += spelled
             parents += [self._slots[node.parent] if node.parent else first - 1, *slots[:-1]]
@@ -136,7 +136,7 @@ class DraftModel(Drafter):
         self.token_ids += [own for token in self.answer.token_ids[self._followed :] for own in self._spell(token)]
         self._followed = len(self.answer.token_ids)
 
-    def _unread_tokens(self) -> list[int]:
+    def _lagging_tokens(self) -> list[int]:
         return (self.token_ids[:OPENING] + self.token_ids[OPENING + self._skipped :])[self.cache.length :]
 
     # A draft with another tokenizer overrides these four.

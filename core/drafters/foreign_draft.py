@@ -1,6 +1,6 @@
 """A draft model with another tokenizer than the target's (after Timor et al., arXiv 2502.05202).
 
-The two vocabularies meet in bytes. The draft reads the conversation through its own chat template, and
+The two vocabularies meet in bytes. The draft gets the conversation through its own chat template, and
 each of the target's tokens as the one token of its own with the same bytes, or else as the fewest that
 spell them. It guesses only among the tokens that both have. Its logits for those are the distribution
 that guesses are drawn from and judged by, so rejection sampling stays exact.
@@ -45,7 +45,7 @@ class Bridge:
         return mapped
 
     def _spell(self, token: int) -> list[int]:
-        """Longest pieces first. What the draft can't spell, such as a special token, it reads as a line break."""
+        """Longest pieces first. What the draft can't spell, such as a special token, it gets as a line break."""
         rest, spelled = (self._bytes[token] if token < len(self._bytes) else None) or b"", []
         while rest:
             length = next((length for length in range(len(rest), 0, -1) if rest[:length] in self._own), 0)

@@ -5,7 +5,7 @@ tree of any size holds the nodes with the highest (as in EAGLE-2, Li et al., arX
 
 *Price.* Time is turned into tokens at the pace of the answer so far, since that is what the time would
 otherwise have bought. The tree takes the width whose expected tokens exceed its price by most. So it is wide
-where rows are cheap, and a chain or nothing where they are dear.
+where rows are cheap, and a chain or nothing where they are costly.
 
 *Expansion.* A pass of the draft model expands a few nodes. It gives them children, and shows up the free guesses
 under them that are wrong. Passes go on while the tokens that they add, and the rows that they spare, beat their price.
@@ -32,7 +32,7 @@ from core.models.costs import Costs
 PACE_MEMORY = 0.9  # each round: the pace is that of about the last ten
 USUAL_ANSWER = 70  # tokens: the mean of the recorded answers, roughly
 LEAST_PATH_PROBABILITY = 0.06  # the children of a node under this would not repay a row, or the time to look them up
-DRAFT_WINDOW = 1024  # the most of a prompt that the draft reads
+DRAFT_WINDOW = 1024  # the most of a prompt that the draft prefills
 
 
 class GrowingTree:
@@ -113,7 +113,7 @@ class GrowingTree:
         """The nodes for the draft's next pass, and the tokens that expanding them is expected to add."""
         nodes, gain, room = list[Node](), 0.0, self._costs.draft_width
         if not model.has_cached(next(iter(paths))):
-            room = max(1, room + 1 - model.unread)
+            room = max(1, room + 1 - model.lag)
         rows_under = Counter(
             guess.parent for node, probability in paths.items() if probability > row_price for guess in node.path
         )
@@ -147,14 +147,14 @@ class GrowingTree:
         model, saving = self._model, self._costs.saving(self._chances.first_choice, self._start)
         if not (model and saving):
             return False
-        if model.unread > LONGEST_CATCH_UP:
+        if model.lag > LONGEST_CATCH_UP:
             if free_pace * (self._costs.verify(1, self._start) - saving) > 1:  # it would be no faster than they are
                 return False
             # Nobody knows how long the answer will be, but one that has gone on tends to go on.
             remaining = min(limit, USUAL_ANSWER + len(self._answer.output_ids))
-            if self._costs.draft_prefill * min(model.unread, DRAFT_WINDOW) >= remaining * saving * FITTED.draft_share:
+            if self._costs.draft_prefill * min(model.lag, DRAFT_WINDOW) >= remaining * saving * FITTED.draft_share:
                 return False
-            if model.unread > DRAFT_WINDOW:
+            if model.lag > DRAFT_WINDOW:
                 model.look_back(DRAFT_WINDOW)
         yield from model.catch_up()
         return True

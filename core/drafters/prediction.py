@@ -34,7 +34,7 @@ class Prediction(Drafter):
             self._places[token,].append(place)
             if place >= PHRASE - 1:
                 self._places[tuple(self.token_ids[place + 1 - PHRASE : place + 1])].append(place)
-        self._written: list[int] = []  # the answer, as far as it has been followed
+        self._output: list[int] = []  # the answer, as far as it has been followed
         self._place = 0  # of the token that should come next
         self._lost = 0  # tokens since the answer last agreed
         self._used, self._matched = set[int](), set[int]()  # places in the prediction, and in the answer
@@ -68,18 +68,18 @@ class Prediction(Drafter):
 
     def _follow(self) -> None:
         """Move the place along with the answer, wherever a match is more likely right than not."""
-        for token in self.answer.token_ids[self.answer.prompt_length + len(self._written) :]:
+        for token in self.answer.token_ids[self.answer.prompt_length + len(self._output) :]:
             matches = self._matches([token])
-            self._written.append(token)
+            self._output.append(token)
             self._lost += 1
             if matches and matches[best := max(matches, key=matches.__getitem__)][0] > 1:
                 self._place, self._lost = best, 0
-                for places, end in ((self._used, best), (self._matched, len(self._written))):
+                for places, end in ((self._used, best), (self._matched, len(self._output))):
                     places.update(range(end - matches[best][1], end))
 
     def _matches(self, guessed: list[int]) -> dict[int, tuple[float, int]]:
         """For each place just after the text's last token: the odds that it goes on there, and the match's length."""
-        text = self._written[-LONGEST_MATCH:] + guessed
+        text = self._output[-LONGEST_MATCH:] + guessed
         expected, matches = self._place + len(guessed), {}
         for ending in {tuple(text[-1:]), tuple(text[-PHRASE:])}:
             places = self._places.get(ending, [])
