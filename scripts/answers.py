@@ -29,7 +29,7 @@ from core.engine.batch import Batch
 from core.engine.engine import engine_of
 from core.engine.request import Request
 from core.models.costs import Costs
-from core.models.pair import Pair
+from core.models.pair import EncodedPrompt, Pair
 from core.prompts import read_prompts
 
 TOP = 12
@@ -163,11 +163,11 @@ class Replayed(LanguageModel):
 def replay(recorded: Recorded, costs: Costs, **settings: Any) -> tuple[float, float]:
     """What plain and speculative decoding would spend on the tokens after the first."""
     target, draft = Replayed(recorded, costs, is_target=True), Replayed(recorded, costs, is_target=False)
-    mute = SimpleNamespace(stream=lambda *_: SimpleNamespace(add=lambda *_, **__: ""))
+    mute = SimpleNamespace(stream=lambda *_, **__: SimpleNamespace(add=lambda *_, **__: ""))
     mute.encode_part = lambda _: recorded.prediction
     pair = Pair(target, draft, cast(Any, mute), frozenset(recorded.stop_tokens), cast(Any, None), costs)
     chosen_settings = Settings(max_new_tokens=NEW_TOKENS, **{"prediction": "…" * bool(recorded.prediction)} | settings)
-    answer = Answer(pair, recorded.prompt, chosen_settings)
+    answer = Answer(pair, EncodedPrompt(recorded.prompt), chosen_settings)
     serve([Request(pair, answer, chosen_settings.drafter)])
     assert answer.output_ids == recorded.answer
     plain = sum(costs.verify(1, len(recorded.prompt) + place) for place in range(len(recorded.answer) - 1))
