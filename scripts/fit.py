@@ -17,13 +17,11 @@ from core.decoding.sampling import softmax
 from core.drafters.chances import agreement, shortlist
 from core.drafters.drafter import Suggestion
 from core.drafters.fitted import FITTED
-from core.drafters.logit_correction import LogitCorrection
 from core.drafters.lookup import Lookup
 from core.drafters.prediction import Prediction
 from scripts.answers import CPUS, Recorded, read, speedups
 
 STEPS = (1.4, 1.15)  # factors by which a constant is moved
-ROUND = 3  # tokens, as in a usual round
 
 
 def climb(names: list[str], score: Callable[[], float]) -> None:
@@ -76,17 +74,13 @@ def prediction_likelihood(answers: list[Recorded]) -> float:
 
 
 def draft_likelihood(answers: list[Recorded], suggestions: list[list[list[Suggestion]]]) -> float:
-    """Of the target's token among the draft's shortlist, with its errors known up to the round's start."""
+    """Of the target's token among the draft's shortlist."""
     chances = []
     for recorded, suggested in zip(answers, suggestions, strict=True):
-        correction = LogitCorrection()
         for place in range(1, len(recorded.answer)):
-            if not (depth := (place - 1) % ROUND):
-                for known in range(max(0, place - ROUND), place):
-                    correction.learn(recorded.draft[known], recorded.target[known], is_last=known == place - 1)
             logits, others = recorded.draft[place], {each.token: each.chance for each in suggested[place]}
             tokens = shortlist(logits)
-            scores = logits[tokens] + correction.correction(logits, tokens, depth) + agreement(tokens, others)
+            scores = logits[tokens] + agreement(tokens, others)
             chances.append(softmax(scores, FITTED.draft_temperature)[tokens == recorded.answer[place]].sum())
     return float(np.log(np.maximum(chances, 1e-4)).mean())
 
@@ -99,10 +93,7 @@ def main(file: str) -> None:
         lambda: prediction_likelihood(answers),
     )
     suggestions = list(map(looked_up, answers))
-    climb(
-        ["last_error", "like_errors", "likeness", "draft_temperature", "agreement_bonus"],
-        lambda: draft_likelihood(answers, suggestions),
-    )
+    climb(["draft_temperature", "agreement_bonus"], lambda: draft_likelihood(answers, suggestions))
     FITTED.first_choice = float(np.concatenate([each.draft.argmax(axis=1) == each.answer for each in answers]).mean())
     climb(
         ["expansion_yield", "draft_share", "persistence", "prediction_weight", "steadiness"],

@@ -17,7 +17,7 @@ from core.decoding.answer import Answer
 from core.engine.batch import Batch
 from core.engine.engine import engine_of
 from core.engine.request import Request
-from core.models.pair import Pair
+from core.models.pair import EncodedPrompt, Pair
 from core.models.setup import ModelInfo, Setup
 from core.models.tokenizer import Tokenizer
 from core.racing.steps import Guess, Lane, Step, Token
@@ -176,7 +176,7 @@ def serve(*requests):
 
 def decode(pair, prompt, speculative=True, **settings):
     """Run a decoder with no lane around it. Returns the answer and the steps' outputs."""
-    answer, outputs = Answer(pair, prompt, Settings(**settings)), []
+    answer, outputs = Answer(pair, EncodedPrompt(prompt), Settings(**settings)), []
     serve(Request(pair, answer, answer.settings.drafter if speculative else "none", lambda out, _: outputs.append(out)))
     return answer, outputs
 

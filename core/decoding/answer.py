@@ -3,7 +3,7 @@
 from typing import Literal, Self
 
 from core.backends.base import Logits
-from core.conversation import Message, PromptLike
+from core.conversation import PromptLike
 from core.decoding.constraints import Constraints
 from core.decoding.logprobs import TokenLogprobs, token_logprobs
 from core.decoding.rules import Coupled, Rejection
@@ -17,17 +17,7 @@ FinishReason = Literal["eos", "stop", "length", "context", "stopped"]
 
 
 class Answer:
-    def __init__(
-        self,
-        pair: Pair,
-        prompt: EncodedPrompt | list[int],
-        settings: DecodingSettings,
-        messages: tuple[Message, ...] = (),
-        owner: str | None = None,
-    ) -> None:
-        if isinstance(prompt, list):
-            goes_on = bool(messages and messages[-1].role == "assistant" and messages[-1].content)
-            prompt = EncodedPrompt(prompt, messages, settings.raw or goes_on)
+    def __init__(self, pair: Pair, prompt: EncodedPrompt, settings: DecodingSettings, owner: str | None = None) -> None:
         self.token_ids = list(prompt.tokens)  # the prompt and the tokens kept so far; never a rejected guess
         self.prompt, self.prompt_length = prompt, len(prompt.tokens)
         self.owner = owner  # whose earlier texts it may draw on; with None, nobody's
@@ -43,8 +33,10 @@ class Answer:
         self.finish_reason: FinishReason | None = None
 
     @classmethod
-    def to(cls, pair: Pair, prompt: PromptLike, settings: DecodingSettings, owner: str | None = None) -> Self:
-        return cls(pair, pair.encode_prompt(prompt, settings), settings, owner=owner)
+    def to(
+        cls, pair: Pair, prompt: PromptLike | list[int], settings: DecodingSettings, owner: str | None = None
+    ) -> Self:
+        return cls(pair, pair.encode_prompt(prompt, settings), settings, owner)
 
     @property
     def output_ids(self) -> list[int]:

@@ -31,5 +31,5 @@ def decode_speculatively(answer: Answer, cache: Sequence, policy: Policy) -> Wor
         # 4. Roll back. The cache keeps the path that was walked, less the newest token, which the next round feeds.
         cache.keep(slot=start - 1 + tree.index(node))
         cache.roll_back(len(answer.token_ids) - 1)
-        policy.accept(node, logits)
+        policy.accept(node)
         yield StepOutput.of_round(answer.token_ids[start:], logits, node)

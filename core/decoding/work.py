@@ -46,8 +46,8 @@ class Policy(Protocol):
     def propose(self, limit: int) -> Work[list[Node]]:
         """A tree of guesses at what follows the answer, at most `limit` deep."""
 
-    def accept(self, last: Node, logits: dict[Node, Logits]) -> None:
-        """Learn the target's logits, and that the guesses down to `last` were kept. They are in the answer by now."""
+    def accept(self, last: Node) -> None:
+        """Learn that the guesses down to `last` were kept. They are in the answer by now."""
 
 
 def forward(sequence: Sequence, tokens: list[int]) -> Work[Logits]:

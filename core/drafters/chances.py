@@ -13,7 +13,6 @@ from core.decoding.tree import Node
 from core.drafters.draft_model import DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
-from core.drafters.logit_correction import LogitCorrection
 
 SUREST = 0.98  # no guess is certain
 SHORTLIST = 40  # of the draft's tokens are ranked; the rest are too unlikely to repay the time
@@ -77,9 +76,7 @@ class BackOff:
 class Chances:
     def __init__(self, answer: Answer, model: DraftModel | None, others: list[Drafter]) -> None:
         self._answer, self._model, self._others = answer, model, others
-        self._calibration, self._back_off, self._correction = Calibration(), BackOff(), LogitCorrection()
-        self._drafted: dict[Node, Logits] = {}  # this round's
-        self._unmatched: Logits | None = None  # the target's last logits, until the draft has got as far
+        self._calibration, self._back_off = Calibration(), BackOff()
         self._claims: list[tuple[Node, Hashable, int, float]] = []  # this round's: parent, kind, token, chance
 
     @property
@@ -112,10 +109,6 @@ class Chances:
         assert self._model
         self._back_off.shortlists[parent] = tokens = shortlist(logits)
         if self._answer.settings.same_text:
-            self._drafted[parent] = logits
-            if self._unmatched is not None and (before_root := self._model.before_root) is not None:
-                self._correction.learn(before_root, self._unmatched, is_last=True)
-            self._unmatched = None
             drafted = self._ranked(parent, free, logits, tokens)
         else:  # rejection sampling needs one guess, really drawn from the draft's distribution
             drafted = [self._model.draw(parent, logits)]
@@ -137,7 +130,7 @@ class Chances:
             return [guesses[drafted[0].token]]
         return sorted(guesses.values(), key=_chance, reverse=True)
 
-    def accept(self, last: Node, tokens: list[int], logits: dict[Node, Logits]) -> None:
+    def accept(self, last: Node, tokens: list[int]) -> None:
         """Score every claim whose truth the round has shown, whether its guess was verified or not."""
         self._calibration.fade()
         kept = last.path
@@ -147,11 +140,7 @@ class Chances:
             if parent in truth:
                 self._calibration.observe(kind, chance, token == truth[parent])
         self._back_off.accept(truth, len(self._answer.output_ids))
-        self._correction.last_error, self._unmatched = None, None if last in self._drafted else logits[last]
-        for node, drafted in self._drafted.items():
-            if node in logits:
-                self._correction.learn(drafted, logits[node], is_last=node is last)
-        self._claims, self._drafted = [], {}
+        self._claims = []
 
     def _ranked(self, parent: Node, free: list[Node], logits: Logits, tokens: NDArray[np.intp]) -> list[Node]:
         """The likeliest of the draft's shortlisted tokens.
@@ -164,8 +153,7 @@ class Chances:
         settings, text = self._answer.settings, self._answer.token_ids + [guess.token for guess in parent.path]
         penalized = penalize(logits, text, settings.repetition_penalty)
         suggested = {guess.token: _chance(guess) for guess in free}
-        scores = penalized[tokens] + self._correction.correction(logits, tokens, len(parent.path))
-        scores += agreement(tokens, suggested)
+        scores = penalized[tokens] + agreement(tokens, suggested)
         if settings.temperature:
             allowed = filtered(penalized[tokens], settings).tokens
             tokens, scores = tokens[allowed], scores[allowed]

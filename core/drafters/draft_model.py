@@ -32,7 +32,6 @@ class DraftModel(Drafter):
         self._followed = answer.prompt_length  # how much of the answer `token_ids` stands for
         self._skipped = 0  # tokens after the opening that the draft never sees
         self._slots: dict[Node, int] = {}  # of the nodes fed in this round
-        self._before_root: Logits | None = None
         self.cache = self._model.open(min(self._longest_text(), self._model.max_context), exact=False, reserved=0)
 
     @classmethod
@@ -48,11 +47,6 @@ class DraftModel(Drafter):
         """How far it is behind the answer, between rounds."""
         self._follow()
         return len(self.token_ids) - self._skipped - self.cache.length
-
-    @property
-    def before_root(self) -> Logits | None:
-        """Its logits one token before the root, if the pass that fed the root had to feed that token too."""
-        return None if self._before_root is None else self._for_target(self._before_root)
 
     def begin(self) -> None:
         # Rejection sampling's text depends on what is drafted, so its draft always starts afresh.
@@ -96,11 +90,8 @@ class DraftModel(Drafter):
             parents += [self._slots[node.parent] if node.parent else first - 1, *slots[:-1]]
             ends.append(len(tokens))
             self._slots[node] = slots[-1]
-        behind = max(0, ends[0] - len(self._spell(nodes[0].token)))  # tokens before the root
-        start = behind or ends[0]
-        rows = yield Feed(self.cache, tokens, len(tokens) - start + 1, parents=parents, width=width)
-        self._before_root = rows[0] if behind else None
-        return [self._for_target(rows[end - start]) for end in ends]
+        rows = yield Feed(self.cache, tokens, len(tokens) - ends[0] + 1, parents=parents, width=width)
+        return [self._for_target(rows[end - ends[0]]) for end in ends]
 
     def draw(self, parent: Node, logits: Logits) -> Node:
         """A guess that is sampled as the target's tokens are, with the same settings."""

@@ -14,9 +14,6 @@ class Fitted:
     resuming: float = 0.08  # the odds that the answer goes back to a prediction, one token after leaving it
     draft_temperature: float = 0.91  # at which the draft's probabilities are its chances of being right
     agreement_bonus: float = 0.56  # added to the draft's logit for a token that another drafter is certain of
-    last_error: float = 0.29  # the share of the draft's last error that it repeats one token later
-    like_errors: float = 0.37  # the share that it repeats of its errors where its logits looked alike
-    likeness: float = 20.0  # such an error's weight falls by e for each 1 / likeness of correlation that is lacking
     first_choice: float = 0.77  # how often the draft's first choice is the target's
     # By the speed of the recorded answers, replayed against the costs in scripts/answers.py:
     expansion_yield: float = 1.19  # tokens gained by expanding a node, over those that its first child would add

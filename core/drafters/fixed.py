@@ -1,6 +1,5 @@
 """A fixed `--k`: every round guesses a chain of K tokens, as in the paper."""
 
-from core.backends.base import Logits
 from core.decoding.answer import Answer
 from core.decoding.tree import Node
 from core.decoding.work import Work
@@ -31,7 +30,7 @@ class FixedChain:
                 break
         return chain
 
-    def accept(self, last: Node, logits: dict[Node, Logits]) -> None:
+    def accept(self, last: Node) -> None:
         for drafter in filter(None, [self.model, *self.others]):
             drafter.accept(last)
 

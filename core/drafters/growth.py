@@ -19,7 +19,6 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate, count
 
-from core.backends.base import Logits
 from core.decoding.answer import Answer
 from core.decoding.tree import Node, depth_first
 from core.decoding.work import Work
@@ -78,9 +77,9 @@ class GrowingTree:
         self._choose_width(paths, prices, pace)
         return depth_first(list(paths)[: self.width])
 
-    def accept(self, last: Node, logits: dict[Node, Logits]) -> None:
+    def accept(self, last: Node) -> None:
         tokens = self._answer.token_ids[self._start :]
-        self._chances.accept(last, tokens, logits)
+        self._chances.accept(last, tokens)
         self._tokens = PACE_MEMORY * (self._tokens + len(tokens))
         self._time = PACE_MEMORY * (self._time + self._costs.verify(self.width, self._start))
         for drafter in filter(None, [self._model, *self._others]):

@@ -70,8 +70,6 @@ class Engine:
                 self._queue.remove(me)
                 self._moved.notify_all()
 
-    turn = lock
-
     def admit(self, batch: Batch) -> None:
         """With the lock held: open waiting requests, the oldest first, while there is room."""
         is_held_up = False

@@ -37,7 +37,7 @@ class RandomTrees:
         return tree
         yield
 
-    def accept(self, last, logits):
+    def accept(self, last):
         pass
 
 
@@ -231,3 +231,13 @@ def test_a_draft_equal_to_the_target_always_has_its_first_choice_kept(filters):
     with np.errstate(invalid="raise", divide="raise"):
         lane = race(pair, "\x01", drafter="model", **filters).speculative
     assert lane.accepted > 60 and not any(step.rejected for step in lane.steps)
+
+
+def test_a_good_draft_spares_the_target_the_phrases_that_the_answer_leaves():
+    letters = np.random.default_rng(0).permutation(np.arange(33, 233)).tolist()
+    phrases = [letters[start : start + 20] for start in range(0, 200, 20)]
+    logits = reciting([token for phrase in phrases for token in phrase[:7]], len(letters))
+    costs = Costs(by_width=tuple(1 + 0.04 * extra for extra in range(17)), draft=0.15, draft_prefill=0.001)
+    _, steps = decode(replace(toy_pair(ToyModel(logits), ToyModel(logits)), costs=costs), letters)
+    assert sum(len(step.guesses) - step.kept for step in steps) < len(phrases)
+    assert sum(step.kept for step in steps) > 5 * len(phrases)  # and not by guessing nothing
