@@ -130,12 +130,9 @@ class Chances:
             return [guesses[drafted[0].token]]
         return sorted(guesses.values(), key=_chance, reverse=True)
 
-    def accept(self, last: Node, tokens: list[int]) -> None:
-        """Score every claim whose truth the round has shown, whether its guess was verified or not."""
+    def accept(self, truth: dict[Node, int]) -> None:
+        """Score every claim, verified or not, by the tokens that really followed these nodes."""
         self._calibration.fade()
-        kept = last.path
-        root = (kept[0].parent if kept else None) or last
-        truth = dict(zip([root, *kept], tokens, strict=False))
         for parent, kind, token, chance in self._claims:
             if parent in truth:
                 self._calibration.observe(kind, chance, token == truth[parent])

@@ -1,7 +1,7 @@
 """Guessing with a small model, whose KV cache follows the text through rejections."""
 
 from core.backends.base import Feed, Logits
-from core.backends.blocks import BLOCK, Key, prefix_keys
+from core.backends.blocks import BLOCK, prefix_keys
 from core.decoding.answer import Answer
 from core.decoding.sampling import distribution
 from core.decoding.settings import DecodingSettings
@@ -52,7 +52,7 @@ class DraftModel(Drafter):
         # Rejection sampling's text depends on what is drafted, so its draft always starts afresh.
         if self.answer.settings.same_text:
             reused = min(self.answer.cached_tokens, self.cache.capacity, len(self.token_ids) - 2)
-            self.cache.reuse(self._keys(max(0, reused)))
+            self.cache.reuse(prefix_keys(self.answer.owner, self.token_ids[: max(0, reused)]))
 
     def has_cached(self, node: Node) -> bool:
         return node in self._slots
@@ -81,7 +81,7 @@ class DraftModel(Drafter):
     def forward(self, nodes: list[Node], width: int = 0) -> Work[list[Logits]]:
         """The logits after each node, in one pass. A node's parent is in the cache, or comes before it."""
         if nodes[0].parent and not self._model.can_branch:
-            self._keep(nodes[0].parent)
+            self.cache.keep(self._slots[nodes[0].parent])
         first, tokens, parents, ends = self.cache.length, list[int](), list[int](), list[int]()
         for node in nodes:
             spelled = self._spell(node.token) if node.parent else self._lagging_tokens()
@@ -106,7 +106,7 @@ class DraftModel(Drafter):
         while deepest and deepest not in self._slots:
             deepest = deepest.parent
         if deepest:
-            self._keep(deepest)
+            self.cache.keep(self._slots[deepest])
         self._slots = {}
 
     def close(self) -> None:
@@ -115,13 +115,7 @@ class DraftModel(Drafter):
 
     def _offer_blocks(self) -> None:
         if not (self._skipped or self._slots):  # so its cache holds a start of the text, and nothing else
-            self._model.pool.cache(self.cache, self._keys(self.cache.length))
-
-    def _keys(self, tokens: int) -> list[Key]:
-        return prefix_keys(self.answer.owner, self.token_ids[:tokens])
-
-    def _keep(self, node: Node) -> None:
-        self.cache.keep(self._slots[node])
+            self._model.pool.cache(self.cache, prefix_keys(self.answer.owner, self.token_ids[: self.cache.length]))
 
     def _follow(self) -> None:
         self.token_ids += [own for token in self.answer.token_ids[self._followed :] for own in self._spell(token)]

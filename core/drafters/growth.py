@@ -44,7 +44,7 @@ class GrowingTree:
         self._others = others
         self._chances = Chances(answer, model, others)
         self._children: dict[Node, list[Node]] = {}
-        self._start = 0  # the text's length when the round began
+        self._root, self._start = Node(0), 0  # of this round, and the text's length when it began
         # A fading tally, whose ratio is the pace. It starts as four rounds at 1.5 times plain decoding's.
         self._tokens, self._time = 6.0, 4.0 * costs.verify(1, answer.prompt_length)
 
@@ -54,8 +54,8 @@ class GrowingTree:
         self._costs = costs
 
     def propose(self, limit: int) -> Work[list[Node]]:
-        costs = self._costs
-        root, self._children, self._start = Node(self._answer.token_ids[-1]), {}, len(self._answer.token_ids)
+        costs, root = self._costs, Node(self._answer.token_ids[-1])
+        self._root, self._children, self._start = root, {}, len(self._answer.token_ids)
         times = [costs.verify(width, self._start) for width in range(1, costs.widest + 1)]
         paths = self._likeliest(root, limit)
         free_pace = _best_pace(paths.values(), times)
@@ -79,7 +79,7 @@ class GrowingTree:
 
     def accept(self, last: Node) -> None:
         tokens = self._answer.token_ids[self._start :]
-        self._chances.accept(last, tokens)
+        self._chances.accept(dict(zip([self._root, *last.path], tokens, strict=False)))
         self._tokens = PACE_MEMORY * (self._tokens + len(tokens))
         self._time = PACE_MEMORY * (self._time + self._costs.verify(self.width, self._start))
         for drafter in filter(None, [self._model, *self._others]):

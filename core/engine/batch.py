@@ -27,7 +27,7 @@ class Batch:
 
     def step(self) -> None:
         """A round for every request that is decoding, and one chunk of one prefill."""
-        target_seconds = draft_seconds = 0.0
+        seconds = {True: 0.0, False: 0.0}  # by whether a draft took them
         with collector_paused():
             began, cpu_began = time.perf_counter(), time.process_time()
 
@@ -42,15 +42,12 @@ class Batch:
             while sharing := _next_pass(requests):
                 fed = time.perf_counter()
                 served = _forward(sharing)
-                if sharing[0].is_drafting:
-                    draft_seconds += time.perf_counter() - fed
-                else:
-                    target_seconds += time.perf_counter() - fed
+                seconds[sharing[0].is_drafting] += time.perf_counter() - fed
                 for request, logits in served.items():
                     self._advance(request, logits)
 
             self.clock += time.perf_counter() - began
-            timing = Timing(self.clock, target_seconds, draft_seconds, time.process_time() - cpu_began)
+            timing = Timing(self.clock, seconds[False], seconds[True], time.process_time() - cpu_began)
 
         # 3. Hand out the new tokens, and free the blocks of those who are done.
         for request in requests:
@@ -60,8 +57,8 @@ class Batch:
 
     def preempt_newest(self) -> bool:
         """Free a request's KV blocks for the others. It waits, and is recomputed later. False if none may be."""
-        newest = max((each for each in self.running if each.is_preemptible), key=Request.arrival, default=None)
-        if newest:
+        preemptible = [request for request in self.running if request.is_preemptible]
+        if newest := max(preemptible, key=lambda request: request.arrival, default=None):
             newest.release()
             self.running.remove(newest)
             self.waiting.append(newest)

@@ -73,7 +73,7 @@ class Engine:
     def admit(self, batch: Batch) -> None:
         """With the lock held: open waiting requests, the oldest first, while there is room."""
         is_held_up = False
-        for request in sorted(batch.waiting, key=Request.arrival):
+        for request in sorted(batch.waiting, key=lambda request: request.arrival):
             # A request may overtake one that has no room only if it can be preempted for that one later.
             if len(batch.running) < batch.max_requests and (request.is_preemptible or not is_held_up):
                 with request.keeping_errors():
@@ -87,7 +87,7 @@ class Engine:
                 request.open()
                 break
             except CacheFullError:
-                if any(each.arrival() < request.arrival() or not each.is_preemptible for each in batch.running):
+                if any(each.arrival < request.arrival or not each.is_preemptible for each in batch.running):
                     return False
                 # Another batch's caller may never come back, so that batch is run on for them.
                 if holder := next((each for each in self._holders if each.running and each is not batch), None):

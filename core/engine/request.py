@@ -38,7 +38,7 @@ class Request:
         self, pair: Pair, answer: Answer, drafter: str, on_step: Callable[[StepOutput, Timing], None] | None = None
     ) -> None:
         """`on_step` is called while the clock stands still, on whichever thread ran the step."""
-        self.pair, self.answer, self.on_step = pair, answer, on_step
+        self.pair, self.answer, self.on_step, self.arrival = pair, answer, on_step, next(_arrivals)
         asked = [kind for kind in DRAFTERS if drafter in ("auto", kind.name)]
         self._kinds = [kind for kind in asked if kind.serves(pair, answer.settings)]
         if asked and not self._kinds:
@@ -54,14 +54,11 @@ class Request:
         self.passes = 0  # of the target, that gave tokens
         self.has_begun = self.is_decoding = self.is_cancelled = self.is_closed = False
         self.error: BaseException | None = None
-        self._arrival, self._fed_at = next(_arrivals), 0  # the latter is the length of the feed's sequence before it
+        self._fed_at = 0  # the length of the feed's sequence before it
         self._output: StepOutput | None = None  # of the step under way
         self._drafters: list[Drafter] = []
         self._policy: Policy | None = None
         self._held = ExitStack()
-
-    def arrival(self) -> int:
-        return self._arrival
 
     @property
     def is_over(self) -> bool:

@@ -162,7 +162,7 @@ def outgrow(pair, prompts, **settings):
     assert preempted and requests[0] not in preempted
     for request in requests:
         assert not request.error and (request not in preempted or request.answer.cached_tokens == 0)
-    for request in [requests[0], *sorted(preempted, key=Request.arrival)[-2:]]:
+    for request in [requests[0], *sorted(preempted, key=requests.index)[-2:]]:
         alone = generate(pair, prompts[requests.index(request)], owner=None, **{"seed": 0} | settings)
         assert (request.answer.output_ids, request.answer.logprobs) == (alone.token_ids, alone.logprobs)
     forget(pair, "me")
