@@ -175,25 +175,21 @@ class Explainer:
         return guesses, tokens
 
     def _probabilities(self, logits: Logits | None, text: list[int], token: int) -> Probabilities | None:
+        """From the distribution that was sampled; for greedy decoding, from the one at temperature 1."""
         if logits is None or not self._with_probabilities:
             return None
         if id(logits) not in self._views:
-            self._views[id(logits)] = self._view(logits, text)
+            settings, chances = self._answer.settings, np.zeros(len(logits))
+            if settings.temperature == 0:
+                chances = softmax(penalize(logits, text, settings.repetition_penalty))
+            else:
+                chances.put(*distribution(logits, text, settings))
+            best = np.argpartition(chances, -ALTERNATIVES)[-ALTERNATIVES:].tolist()
+            best.sort(key=lambda at: (-chances[at], at))
+            top = [(self._tokenizer.piece(at), round(float(chances[at]), 5)) for at in best if chances[at]]
+            self._views[id(logits)] = chances, top
         chances, top = self._views[id(logits)]
         return Probabilities(probability=round(float(chances[token]), 5) if token < len(chances) else 0, top=top)
-
-    def _view(self, logits: Logits, text: list[int]) -> View:
-        """The distribution that was sampled from; for greedy decoding, the one at temperature 1."""
-        settings = self._answer.settings
-        if settings.temperature == 0:
-            chances = softmax(penalize(logits, text, settings.repetition_penalty))
-        else:
-            chances = np.zeros(len(logits))
-            tokens, probabilities = distribution(logits, text, settings)
-            chances[tokens] = probabilities
-        top = np.argpartition(chances, -ALTERNATIVES)[-ALTERNATIVES:].tolist()
-        best = sorted(top, key=lambda at: (-chances[at], at))
-        return chances, [(self._tokenizer.piece(at), round(float(chances[at]), 5)) for at in best if chances[at]]
 
 
 @contextmanager

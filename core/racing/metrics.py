@@ -66,8 +66,7 @@ def acceptance_rate(lanes: list[Lane]) -> float | None:
 def alpha(lanes: list[Lane]) -> float | None:
     """The chance that the target's token is among the guesses at a position, given that those before it were kept."""
     kept = sum(lane.accepted for lane in lanes)
-    rejections = sum(step.rejected for lane in lanes for step in lane.steps)
-    return ratio(kept, kept + rejections)
+    return ratio(kept, kept + sum(step.rejected for lane in lanes for step in lane.steps))
 
 
 def tokens_per_pass(lanes: list[Lane]) -> float | None:

@@ -19,7 +19,6 @@ from core.settings import Settings
 # would, so swapping lanes at every step would slow the baseline and flatter speculation.
 LEAD_SECONDS = 0.4
 
-
 Stepped = TypeVar("Stepped", covariant=True)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import gradio as gr
 
+from core import Record
 from demo.server.jobs import Done, Job, Visit, encode
 from demo.server.records import shipped
 from demo.server.service import RaceService
@@ -43,7 +44,7 @@ def tour_buttons(service: RaceService, player: gr.HTML) -> None:
     async def show_idea(title: object, move: int, jobs: object, request: gr.Request) -> Updates:
         visit, place = service.visit(request), min(max(place_of(title) + move, 0), len(tour.LESSONS))
         last = [service.history.find(visit, as_dict(jobs).get(lesson.name)) for lesson in tour.LESSONS[:place]]
-        chart = tour_event([*map(speeds, tour.LESSONS, last)])
+        chart = tour_event([*map(last_race, tour.LESSONS, last)])
         return showing(place, cue(await service.play(visit, Done([encode(chart)]))), has_raced=False)
 
     async def race_step(title: object, jobs: object, wants_recording: object, request: gr.Request) -> Updates:
@@ -88,12 +89,10 @@ def race_live(service: RaceService, visit: Visit, lesson: tour.Lesson) -> Job | 
     return service.race(visit, recording.prompt, settings, baseline, challenger)
 
 
-def speeds(lesson: tour.Lesson, job: Job | None) -> tour.Speeds:
-    """From the job that last played the step, if that was a live race and ran to its end, or else its recording."""
+def last_race(lesson: tour.Lesson, job: Job | None) -> Record:
+    """That of the job that last played the step, if it was live and ran to its end, or else the step's recording."""
     record = job.record if job and job.queued else None
-    if record and tour.headline(lesson, record):
-        return tour.speeds(record, recorded=False)
-    return tour.speeds(tour.recording(lesson), recorded=True)
+    return record if record and tour.headline(lesson, record) else tour.recording(lesson)
 
 
 def as_dict(stored: object) -> dict[str, Any]:

@@ -10,15 +10,8 @@ COLUMNS = ["Prompt", "Speed-up", "Contenders", "Alpha", "Text", "Settings", "Mod
 DRAFTING = {"drafter", "k", "rule", "shape", "prediction"}  # settings that only a lane that guesses has a use for
 
 
-def models(record: Record) -> str:
-    """Those that the lanes ran on, which need not be the setup's."""
-    setup = record.setup
-    drafts = [lane.draft or setup.draft for lane in record.lanes if lane.method.drafts]
-    return wording.described([lane.target or setup.target for lane in record.lanes], [*filter(None, drafts)])
-
-
 def about(record: Record) -> str:
-    return f"{models(record)} · {wording.hardware(record.setup)}"
+    return f"{wording.models(record.setup, *record.lanes)} · {wording.hardware(record.setup)}"
 
 
 def recording_label(record: Record) -> str:
@@ -50,7 +43,7 @@ def row(record: Record) -> list[str]:
         wording.percent(metrics.alpha([record.speculative])),
         wording.MISSING if record.speedup is None else "identical" if record.identical else "differs",
         settings(record),
-        models(record),
+        wording.models(record.setup, *record.lanes),
     ]
 
 

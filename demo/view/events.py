@@ -55,13 +55,14 @@ def step_event(lane: str, step: Step, race: Record, last: bool) -> Event:
 def end_event(record: Record, until: float | None = None) -> Event:
     """`until` is the clock at which Stop cut the race."""
     result, lesson = verdict(record), tour.lesson_of(record)
+    charts = {"positions": plots.acceptance_by_depth(record), "time": plots.time_spent(record, lane_labels(record))}
     return {
         "type": "end",
         "record": record.model_dump(exclude={lane: {"steps"} for lane in LANES}),  # the player has the steps already
         "verdict": asdict(result) | {"headline": (lesson and tour.headline(lesson, record)) or result.headline},
         "difference": metrics.first_difference(*record.lanes),
         "table": lane_table(record),
-        "charts": plots.final_charts(record, lane_labels(record)),
+        "charts": {name: chart.to_plotly_json() for name, chart in charts.items()},
         "row": captions.row(record),  # in the table of races
         "seconds": metrics.waits(record.lanes),  # each lane's clock at the last token that both reached
         "mark": plots.mark(record),
@@ -77,12 +78,12 @@ def replay_events(record: Record, recording: str | None = None) -> list[Event]:
     return [start_event(record, recording or captions.recording_label(record)), *steps, end_event(record)]
 
 
-def tour_event(results: list[tour.Speeds]) -> Event:
+def tour_event(races: list[Record]) -> Event:
     """What the tour shows after these steps' races: their chart, and the next step's idea or the conclusion."""
-    ahead = tour.LESSONS[len(results) :]
-    said = (ahead[0].title, ahead[0].idea) if ahead else (tour.SUM_UP, tour.conclusion(results))
-    chart = tour.chart(results).to_plotly_json()
-    return {"type": "chart", "duel": said, "chart": chart, "text": tour.small_print(results)}
+    ahead = tour.LESSONS[len(races) :]
+    said = (ahead[0].title, ahead[0].idea) if ahead else (tour.SUM_UP, tour.conclusion(races))
+    chart = tour.chart(races).to_plotly_json()
+    return {"type": "chart", "duel": said, "chart": chart, "text": tour.small_print(races)}
 
 
 def lane_labels(record: Record) -> list[str]:

@@ -55,10 +55,6 @@ def live_charts() -> dict[str, Any]:
     return {name: chart.to_plotly_json() for name, chart in charts.items()}
 
 
-def final_charts(record: Record, labels: list[str]) -> dict[str, Any]:
-    return {"positions": _positions(record).to_plotly_json(), "time": _time(record, labels).to_plotly_json()}
-
-
 def mark(record: Record) -> dict[str, float] | None:
     """A race against plain decoding, in the terms of How it works' formula. A tree counts as a chain of its depth."""
     plain, lane = record.lanes
@@ -77,7 +73,7 @@ def _kept_and_rejected() -> list[go.Bar]:
     return [*kept, go.Bar(meta="rejected", name="rejected", marker_color="var(--dr-line)")]
 
 
-def _positions(record: Record) -> go.Figure:
+def acceptance_by_depth(record: Record) -> go.Figure:
     counts = metrics.acceptance_by_position(record.speculative)
     few = len(counts) <= 12  # or else their labels would run into each other
     bars = go.Bar(
@@ -92,7 +88,7 @@ def _positions(record: Record) -> go.Figure:
     return figure([bars], "depth in the draft", "kept", **layout)
 
 
-def _time(record: Record, labels: list[str]) -> go.Figure:
+def time_spent(record: Record, labels: list[str]) -> go.Figure:
     spent = [metrics.time_spent(lane) for lane in record.lanes]
     bars = [
         go.Bar(

@@ -51,8 +51,6 @@ def lab_report(result: Result, flags: Flags, quote: bool) -> str:
         verdict=result.conclusion,
         tables=[results.table(result.rows)],
         notes=result.notes,
-        contenders={},
-        trials=[],
     )
 
 
@@ -61,7 +59,7 @@ def _page(words: list[str], conditions: Conditions, flags: Flags, quote: bool, c
     jinja.filters |= {"without_paths": partial(without_paths, flags=conditions.flags), "count": wording.count}
     groups = Counter(prompt.group for prompt in conditions.prompts)
     return jinja.from_string(assets.read("html/report.html")).render(
-        parts,
+        {"contenders": {}, "trials": []} | parts,
         conditions=conditions,
         hardware=wording.hardware(conditions.setup),
         file=flags.get("prompts"),

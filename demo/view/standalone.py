@@ -34,12 +34,12 @@ def export_html(records: list[Record], title: str | None = None) -> str:
 
 def tour_html(title: str | None = None) -> str:
     """The recorded tour as one file, such as a Static Space serves."""
-    results = [tour.speeds(tour.recording(lesson), recorded=True) for lesson in tour.LESSONS]
     steps: list[dict[str, Any]] = [
         {"title": lesson.title, "note": "", "events": replay_events(tour.recording(lesson))}
         for lesson in (*tour.LESSONS, tour.LOSS)
     ]
-    steps.insert(len(results), {"title": tour.SUM_UP, "note": "", "events": [tour_event(results)]})
+    summary = tour_event([*map(tour.recording, tour.LESSONS)])
+    steps.insert(len(tour.LESSONS), {"title": tour.SUM_UP, "note": "", "events": [summary]})
     return _page("export.js", title, steps, assets.plotly_script())
 
 

@@ -17,8 +17,8 @@ from core.models.setup import Setup
 from core.racing import metrics, noise
 from core.racing.record import Record
 from demo import assets
-from demo.view import captions, plots
-from demo.view.wording import backend, hardware, number, times
+from demo.view import plots
+from demo.view.wording import backend, hardware, models, number, times
 
 SUM_UP = "Sum up"
 BENCHMARK = "tour/benchmark.json"  # the gain on each of the benchmark's prompts, from which the tour's was chosen
@@ -83,18 +83,6 @@ LOSS = Lesson(
 )
 
 
-@dataclass(frozen=True)
-class Speeds:
-    """Decode rates in a step's race, in tokens a second: without its idea, and with it."""
-
-    before: float
-    after: float
-    standing: noise.Standing  # of the whole race, as its verdict has it
-    recorded: bool  # or else raced by this server
-    models: str
-    machine: tuple[str, str]  # the target's name, and the hardware
-
-
 @cache
 def recording(lesson: Lesson) -> Record:
     return Record.from_json(assets.read(lesson.file))
@@ -121,23 +109,17 @@ def suits(lesson: Lesson, setup: Setup) -> bool:
     return setup.draft is not None
 
 
-def speeds(record: Record, recorded: bool) -> Speeds:
-    before, after = (metrics.decode_rate([lane]) or 0 for lane in record.lanes)
-    gain, machine = noise.of_race(record), (record.setup.target.name, hardware(record.setup))
-    return Speeds(before, after, gain.standing if gain else "unclear", recorded, captions.models(record), machine)
-
-
 def headline(lesson: Lesson, record: Record) -> str | None:
     """The verdict, in the name of the idea. None for a race that was stopped, or too short to have a decode rate."""
-    result = speeds(record, recorded=False)
-    if record.stopped or not (result.before and result.after):
+    before, after = _rates(record)
+    if record.stopped or not (before and after):
         return None
-    outcome = {"faster": "wins", "slower": "loses"}.get(result.standing, "makes no clear difference")
+    outcome = {"faster": "wins", "slower": "loses"}.get(_standing(record), "makes no clear difference")
     said = f"{lesson.subject} {outcome}: {times(record.speedup)} as fast"
     if lesson == LOSS:
         tokens, cost = mean_round(record)
         return f"{said} (a round cost {cost:.1f} plain passes, and gave {tokens:.1f} tokens)"
-    return f"{said} overall (after the first token: {number(result.before)} → {number(result.after)} tokens/s)"
+    return f"{said} overall (after the first token: {number(before)} → {number(after)} tokens/s)"
 
 
 def mean_round(record: Record) -> tuple[float, float]:
@@ -146,50 +128,67 @@ def mean_round(record: Record) -> tuple[float, float]:
     return (len(record.speculative.tokens) - 1) / len(rounds), statistics.mean(rounds) / statistics.mean(plain)
 
 
-def chart(results: list[Speeds]) -> go.Figure:
+def chart(races: list[Record]) -> go.Figure:
     """Two bars for each step so far. Their label is on a line of its own, so that no width makes labels collide."""
-    before, after = [each.before for each in results], [each.after for each in results]
-    colours = [plots.REJECTED if each.standing == "slower" else plots.SPECULATIVE for each in results]
+    before, after = ([_rates(race)[lane] for race in races] for lane in (0, 1))
+    colours = [plots.REJECTED if _standing(race) == "slower" else plots.SPECULATIVE for race in races]
     bars = [
         go.Bar(name="Without the idea", x=before, marker_color=plots.PLAIN, offset=-0.2, width=0.18, orientation="h"),
         go.Bar(name="With it", x=after, marker_color=colours, offset=0, width=0.26, orientation="h"),
     ]
     figure = plots.figure(bars, "tokens a second, after the first", "", showlegend=False, margin={"l": 8, "t": 4})
-    note = " (recorded)" * (len({each.recorded for each in results}) > 1)
-    figures = [f": {number(each.before)} → <b>{number(each.after)}</b>{note * each.recorded}" for each in results]
+    figures = [f": {number(without)} → <b>{number(with_it)}</b>" for without, with_it in map(_rates, races)]
     for row, (lesson, said) in enumerate(zip(LESSONS, [*figures, ": ?", *[""] * len(LESSONS)], strict=False)):
+        said += " (recorded)" * (row < len(races) and _is_recorded(races[row]) and not all(map(_is_recorded, races)))
         place = {"x": 0, "y": row - 0.2, "xanchor": "left", "yanchor": "bottom"}
         figure.add_annotation(text=lesson.title + said, showarrow=False, opacity=1 if said else 0.45, **place)
     figure.update_xaxes(range=[0, 1.04 * max(before + after, default=10)])
     return figure.update_yaxes(range=[len(LESSONS) - 0.65, -0.75], visible=False)
 
 
-def conclusion(results: list[Speeds]) -> str:
+def conclusion(races: list[Record]) -> str:
     said = [
-        f"{lesson.subject} {'lost' if each.standing == 'slower' else 'gained nothing clear in'} its race."
-        for lesson, each in zip(LESSONS, results, strict=True)
-        if each.standing != "faster"
+        f"{lesson.subject} {'lost' if standing == 'slower' else 'gained nothing clear in'} its race."
+        for lesson, standing in zip(LESSONS, map(_standing, races), strict=True)
+        if standing != "faster"
     ] or ["Every idea won its race."]
-    if len({(each.recorded, each.machine) for each in results}) > 1:
+    if len({(_source(race), race.setup.target.name) for race in races}) > 1:
         return " ".join([*said, "The steps come from different runs, so compare each only with its own grey bar."])
-    if any(each.standing == "faster" and each.after <= last.after for last, each in pairwise(results)):
+    if any(_standing(race) == "faster" and _rates(race)[1] <= _rates(last)[1] for last, race in pairwise(races)):
         said.append("Where a winner's bar is no longer than the one above, the machine's pace changed between races.")
-    first, last = number(results[0].before), number(results[-1].after)
-    where = "in the recordings" if results[0].recorded else "on this machine"
+    first, last = number(_rates(races[0])[0]), number(_rates(races[-1])[1])
+    where = "in the recordings" if _is_recorded(races[0]) else "on this machine"
     return " ".join([f"From {first} to {last} tokens a second, {where}.", *said])
 
 
-def small_print(results: list[Speeds]) -> str:
-    said = ["Grey is the rate without a step's idea. Blue is the rate with it, or orange if it lost."] * bool(results)
+def small_print(races: list[Record]) -> str:
+    said = ["Grey is the rate without a step's idea. Blue is the rate with it, or orange if it lost."] * bool(races)
     gains = json.loads(assets.read(BENCHMARK))
     said.append(
         f"The prompt is the middle one of the benchmark's {len(gains)}, not the best: speculation decoded it "
         f"{times(gains.get(recording(LESSONS[0]).prompt))} as fast there, and the median was "
         f"{times(statistics.median(gains.values()))}."
     )
-    for (recorded, machine), steps in groupby(enumerate(results, 1), lambda step: (step[1].recorded, step[1].machine)):
-        models = "; ".join(f"step {step}, {each.models}" for step, each in steps)
-        said.append(f"{'Recorded' if recorded else 'Raced here'} ({machine[1]}): {models}.")
-    if len(results) == len(LESSONS):
+    for source, steps in groupby(enumerate(races, 1), lambda step: _source(step[1])):
+        ran = "; ".join(f"step {step}, {models(race.setup, *race.lanes)}" for step, race in steps)
+        said.append(f"{source}: {ran}.")
+    if len(races) == len(LESSONS):
         said.append("For step 3 the paper reports {:.2f}–{:.2f}×, on its own models and machine.".format(*PUBLISHED))
     return " ".join(said)
+
+
+def _rates(race: Record) -> list[float]:
+    """The decode rate without the step's idea, and with it."""
+    return [metrics.decode_rate([lane]) or 0 for lane in race.lanes]
+
+
+def _standing(race: Record) -> noise.Standing:
+    return gain.standing if (gain := noise.of_race(race)) else "unclear"
+
+
+def _is_recorded(race: Record) -> bool:
+    return any(race is recording(lesson) for lesson in LESSONS)
+
+
+def _source(race: Record) -> str:
+    return f"{'Recorded' if _is_recorded(race) else 'Raced here'} ({hardware(race.setup)})"

@@ -8,6 +8,7 @@ from core.drafters.drafter import Drafter
 from core.models.setup import ModelInfo, Setup
 from core.racing.contenders import CONTENDERS
 from core.racing.record import Record
+from core.racing.steps import Lane
 
 MISSING = "–"
 
@@ -68,18 +69,16 @@ def drafter(name: str) -> type[Drafter]:
     return next(each for each in DRAFTERS if each.name == name)
 
 
-def models(setup: Setup) -> str:
-    return described([setup.target], [setup.draft] if setup.draft else []) + ", with no draft model" * (not setup.draft)
-
-
-def described(targets: list[ModelInfo], drafts: list[ModelInfo]) -> str:
-    """Each list holds one model, as each lane ran it."""
+def models(setup: Setup, *lanes: Lane) -> str:
+    """Those that were loaded, or with `lanes`, the weights and backends that these ran on."""
+    targets = [lane.target or setup.target for lane in lanes] or [setup.target]
+    drafts = [lane.draft or setup.draft for lane in lanes if lane.method.drafts] if lanes else [setup.draft]
     return ", drafted by ".join(
         f"{runs[0].name.rsplit('/', 1)[-1]} "
         + " vs ".join(dict.fromkeys(f"{run.precision.upper()} ({backend(run)})" for run in runs))
-        for runs in (targets, drafts)
+        for runs in (targets, [*filter(None, drafts)])
         if runs
-    )
+    ) + ", with no draft model" * (setup.draft is None)
 
 
 def backend(model: ModelInfo) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 from dataclasses import replace
 
 import pytest
@@ -88,6 +89,20 @@ def test_other_weights_load_once_and_only_for_a_prompt_that_fits(loads):
     for _ in range(2):
         race(pair, "x", baseline="fp16", max_new_tokens=2)
     assert not loading.needs_another_target(pair, "fp16") and loads == [("fp16", None)]
+
+
+def test_other_requests_are_answered_while_a_contenders_weights_load(loads, monkeypatch):
+    pair, load, answers = wordy_pair(), loading.load_spec, []
+
+    def slow_load(*arguments, **options):
+        other = threading.Thread(target=lambda: answers.append(generate(pair, "x", max_new_tokens=3)), daemon=True)
+        other.start()
+        other.join(20)
+        assert len(answers) == 1
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(loading, "load_spec", slow_load)
+    assert race(pair, "x", baseline="fp16", max_new_tokens=3).identical and loads
 
 
 def test_a_converted_model_has_no_other_weights_and_nothing_leaks(monkeypatch):

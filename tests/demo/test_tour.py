@@ -1,7 +1,6 @@
 """What the tour says of its races, and how they are recorded."""
 
 import json
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -36,15 +35,15 @@ def test_the_losing_race_loses_and_lends_its_reason_to_no_other_settings():
 def test_a_step_that_does_not_climb_is_named(seconds, said):
     record = made_up_record(4, seconds)
     assert tour.headline(CACHE, record).startswith(f"The KV cache {said}: {4 / seconds:.2f}×")
-    gains = [tour.speeds(each, recorded=True) for each in (record, *[made_up_record(4, 2)] * 3)]
-    assert tour.conclusion(gains).startswith("From 7.9 to 16.7 tokens a second")
-    assert ("The KV cache gained nothing" in tour.conclusion(gains)) == (seconds == 4)
-    assert ("The KV cache lost its race" in tour.conclusion(gains)) == (said == "loses")
-    without, with_it = tour.chart(gains).data
+    races = [record, *[made_up_record(4, 2)] * (len(tour.LESSONS) - 1)]
+    assert tour.conclusion(races).startswith("From 7.9 to 16.7 tokens a second")
+    assert ("The KV cache gained nothing" in tour.conclusion(races)) == (seconds == 4)
+    assert ("The KV cache lost its race" in tour.conclusion(races)) == (said == "loses")
+    without, with_it = tour.chart(races).data
     assert (without.x[0], with_it.x[0]) == pytest.approx((30 / 3.8, 30 / (seconds - 0.2)))
     assert (with_it.marker.color[0] == plots.REJECTED) == (said == "loses")
-    assert "pace changed" in tour.conclusion(gains)  # the last three win, and all end at the same pace
-    assert "From" not in tour.conclusion([*gains[:3], replace(gains[3], machine=("another", "machine"))])
+    assert "pace changed" in tour.conclusion(races)  # the rest win, and all end at the same pace
+    assert "From" not in tour.conclusion([*races[:-1], tour.recording(tour.LESSONS[-1])])
 
 
 def test_the_prompt_is_the_benchmarks_median_and_the_page_says_so(tmp_path):
@@ -81,7 +80,7 @@ def test_a_race_on_other_kernels_is_no_step_of_the_tour_and_the_sum_names_each_s
     record = tour.recording(tour.LESSONS[2])
     fused = record.setup.model_copy(update={"target": record.setup.target.model_copy(update={"kernels": "fused"})})
     assert tour.lesson_of(record.model_copy(update={"setup": fused})) is None
-    said = tour.small_print([tour.speeds(tour.recording(CACHE), recorded=True)])
+    said = tour.small_print([tour.recording(CACHE)])
     assert "FP16" in said and "INT8" not in said
 
 

@@ -32,8 +32,8 @@ def test_a_caption_names_the_weights_that_the_lanes_ran_on():
     halves = {"contender": "fp16", "target": record.setup.target.model_copy(update={"precision": "fp16"})}
     unquantized = record.autoregressive.model_copy(update=halves)
     mixed = record.model_copy(update={"autoregressive": unquantized})
-    assert captions.models(mixed).startswith("toy-target FP16 (OpenVINO) vs FP32 (OpenVINO), drafted by toy-draft")
-    assert captions.models(mixed.model_copy(update={"speculative": unquantized})) == "toy-target FP16 (OpenVINO)"
+    assert captions.about(mixed).startswith("toy-target FP16 (OpenVINO) vs FP32 (OpenVINO), drafted by toy-draft")
+    assert captions.row(mixed.model_copy(update={"speculative": unquantized}))[-1] == "toy-target FP16 (OpenVINO)"
 
 
 def test_only_nothing_reads_as_zero():
