@@ -6,8 +6,8 @@ from typing import Any
 import gradio as gr
 import plotly.graph_objects as go
 
+from core.backends.base import MAX_K
 from core.racing import metrics
-from core.settings import MAX_K
 from demo import assets
 from demo.server.jobs import Job
 from demo.server.records import shipped
