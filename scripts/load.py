@@ -83,6 +83,10 @@ def watch(url, count, received):
         pool.map(one, range(count))
 
 
+def cpu_seconds(*processes):
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+
 def watchers(url, process):
     """Races with and without 50 watchers, interleaved.
 
@@ -93,11 +97,10 @@ def watchers(url, process):
 
     def race():
         """The lanes' seconds, and the server's CPU time for each second of theirs."""
-        began = sum(process.cpu_times()[:2])
-        record = presenter.race(PROMPT, max_new_tokens=48)["record"]
-        lanes = [record[lane]["steps"] for lane in ("autoregressive", "speculative")]
-        theirs = sum(step["cpu_seconds"] for steps in lanes for step in steps)
-        return sum(steps[-1]["clock"] for steps in lanes), (sum(process.cpu_times()[:2]) - began) / theirs
+        began = cpu_seconds(process), cpu_seconds(*process.children(True))
+        events = [event for event in presenter.start(PROMPT, max_new_tokens=48) if event["type"] == "step"]
+        seconds = sum({event["lane"]: event["step"]["clock"] for event in events}.values())
+        return seconds, (cpu_seconds(process) - began[0]) / (cpu_seconds(*process.children(True)) - began[1])
 
     for _ in range(5):
         alone = race()

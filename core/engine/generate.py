@@ -89,8 +89,7 @@ def generate(pair: Pair, prompt: PromptLike, *, owner: str | None = "", **settin
     Without a `seed`, one is drawn.
     """
     with closing(stream(pair, prompt, owner=owner, **settings)) as pieces:
-        for _ in pieces:
-            pass
+        list(pieces)
     assert pieces.result
     return pieces.result
 

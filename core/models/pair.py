@@ -19,12 +19,9 @@ from core.models.tokenizer import Tokenizer
 class Phrasing(Protocol):
     """The settings that decide how a conversation is put to a model."""
 
-    @property
-    def raw(self) -> bool: ...
-    @property
-    def system(self) -> str | None: ...
-    @property
-    def think(self) -> bool: ...
+    raw: bool
+    system: str | None
+    think: bool
 
 
 class EncodedPrompt(NamedTuple):
@@ -56,7 +53,11 @@ class Pair:
     def encode_prompt(self, prompt: PromptLike | list[int], settings: Phrasing) -> EncodedPrompt:
         """The one way in for a prompt: messages, then text, then tokens. Token ids are taken as they are."""
         if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
-            return self._as_given(cast(list[int], prompt))
+            tokens = cast(list[int], prompt)
+            if not 0 <= min(tokens) <= max(tokens) < self.target.vocabulary:
+                raise UserError(f"Each token id of a prompt must be from 0 to {self.target.vocabulary - 1:,}.")
+            self._check_length(len(tokens))
+            return EncodedPrompt(tokens)
         tokenizer, raw, limit = self.tokenizer, settings.raw, self.target.max_context
 
         # 1. Messages. A template marks each turn with a token at least.
@@ -84,12 +85,6 @@ class Pair:
         self, prompt: PromptLike, raw: bool = False, think: bool = False, system: str | None = None
     ) -> list[int]:
         return self.encode_prompt(prompt, SimpleNamespace(raw=raw, think=think, system=system)).tokens
-
-    def _as_given(self, tokens: list[int]) -> EncodedPrompt:
-        if not 0 <= min(tokens) <= max(tokens) < self.target.vocabulary:
-            raise UserError(f"Each token id of a prompt must be from 0 to {self.target.vocabulary - 1:,}.")
-        self._check_length(len(tokens))
-        return EncodedPrompt(tokens)
 
     def _check_length(self, tokens: int | None, roughly: str = "", turns: int = 1) -> None:
         """A prompt must leave room for an answer."""

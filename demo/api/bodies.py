@@ -70,7 +70,9 @@ class Body(BaseModel):
         try:
             body = cls.model_validate(given)
         except ValidationError as error:
-            raise _first_mistake(error) from None
+            mistake = error.errors(include_input=False)[0]
+            code = "missing_required_parameter" if mistake["type"] == "missing" else "invalid_type"
+            raise ApiError(400, f"{mistake['loc'][0]}: {mistake['msg']}.", str(mistake["loc"][0]), code) from None
         caller = [*(given.get(name, "") for name in OWNER_FIELDS), *map(headers.get, OWNER_HEADERS)]
         owner = hashlib.sha256(repr(caller).encode()).hexdigest()  # a hash keeps a long name out of memory
         body.options = {"temperature": 1.0, "owner": owner} | cls.defaults | settings_of(given) | body._own_options()
@@ -125,11 +127,3 @@ def _given_fields(content: bytes) -> dict[str, Any]:
 
 def _unsupported(param: str, detail: str = "") -> ApiError:
     return ApiError(400, f"{param} is not supported{detail}. Leave it out.", param, "unsupported_parameter")
-
-
-def _first_mistake(error: ValidationError) -> ApiError:
-    mistake = error.errors(include_input=False)[0]
-    name = str(mistake["loc"][0])
-    if mistake["type"] == "missing":
-        return ApiError(400, f"{name} is required.", name, "missing_required_parameter")
-    return ApiError(400, f"{name}: {mistake['msg']}.", name, "invalid_type")

@@ -1,6 +1,5 @@
 """The socket, and starting and stopping."""
 
-import errno
 import socket
 
 import uvicorn
@@ -17,8 +16,6 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:  # TypeError: not even a name
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from None
         raise UserError(f"Can't listen on {host!r:.80}, port {port}: {error}. Change --host or --port.") from None
     # Connections inherit this. Without it, a small chunk may wait 40 ms for the last one to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)

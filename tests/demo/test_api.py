@@ -446,7 +446,7 @@ def test_bad_flags_are_refused_before_any_model_loads(monkeypatch):
     monkeypatch.setattr("demo.cli.terminal.load_models", None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, said in (
-            (["--port", taken.getsockname()[1]], "is in use"),
+            (["--port", taken.getsockname()[1]], "Change --host or --port"),
             (["--host", "0.0.0.0"], "--api-key"),
             (["--host", ""], "--api-key"),
             (["--api-key", ""], "api-key is empty"),
