@@ -2,7 +2,6 @@
 
 import math
 import os
-import platform
 import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -77,10 +76,6 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def system_name() -> str:
-    return f"{platform.system()} {platform.machine()}"
 
 
 def _lines(file: Path) -> list[str]:

@@ -28,10 +28,6 @@ def prepare_integer(model: str, out: str, calibration: list[int], sample: list[i
     (Path(out) / ACCURACY_FILE).write_text(json.dumps({"divergence": _moved(reference, rewritten, sample)}))
 
 
-def integer_divergence(prepared: Path) -> float:
-    return float(json.loads((prepared / ACCURACY_FILE).read_bytes())["divergence"])
-
-
 def prepare_fused(model: str, out: str, calibration: list[int], sample: list[int], threads: int) -> None:
     """Also keeps OpenVINO's logits of the sample, so that each start can compare without compiling both."""
     from core.backends.fused import weights

@@ -1,10 +1,10 @@
 """Building a pair: prepare both models, load each on its backend, and measure what their passes cost."""
 
+import platform
 import threading
 from dataclasses import replace
 from typing import Any, Literal
 
-from core import machine
 from core.errors import Setting, UserError
 from core.models import costs
 from core.models.costs import Costs
@@ -74,7 +74,7 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, tim
         draft=draft.info if draft else None,
         device=spec.device.upper(),
         processor=processor,
-        system=machine.system_name(),
+        system=f"{platform.system()} {platform.machine()}",
         threads=loader.threads,
         openvino=VERSION.split("-")[0],
         bit_identical=is_exact,

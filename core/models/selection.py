@@ -23,7 +23,7 @@ from core.models.spec import MIN_CONTEXT, PairSpec
 from core.models.store.conversions import Entry, compiled_folder
 from core.models.store.jobs import run_job
 from core.models.store.resources import check_disk
-from core.models.store.source import Source, describe_converted, identity
+from core.models.store.source import Source, describe_converted, identity, read_json
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report
 
@@ -143,7 +143,7 @@ class ModelLoader:
 
     def _integer(self) -> LanguageModel:
         weights = self._derived("integer", derived.prepare_integer)
-        if not derived.integer_divergence(weights) < MAX_DIVERGENCE:
+        if not read_json(weights / derived.ACCURACY_FILE)["divergence"] < MAX_DIVERGENCE:
             raise UnsupportedError("integer kernels moved its logits too far")
         model = self._paged(weights)
         if not model.exact_width and self.spec.kernels != "integer":

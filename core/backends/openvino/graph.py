@@ -12,7 +12,6 @@ from core.backends.base import UnsupportedError
 from core.backends.openvino import MODEL_FILE
 from core.backends.openvino.openvino_core import openvino_core
 from core.backends.quantization import Floats
-from core.errors import UserError
 
 PAGED_INPUTS = {
     "input_ids",
@@ -46,8 +45,6 @@ def read_paged(folder: Path, paddable: bool = False) -> ov.Model:
 def read_stateful(folder: Path) -> ov.Model:
     """Read a model as it is, but with `logit_rows` too."""
     graph = openvino_core().read_model(folder / MODEL_FILE)
-    if not all("past_key_values" in variable.get_info().variable_id for variable in graph.get_variables()):
-        raise UserError(f"The model in {folder} has state that can't be rolled back. Choose an attention-only model.")
     _gather_before_head(graph, axis=1)
     graph.validate_nodes_and_infer_types()
     return graph

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -32,7 +31,9 @@ def check_model(source: Source, trust_remote_code: bool) -> None:
     if source.converted:
         _check_kv_cache(source)
         return
-    _check_unquantized(source.name, config)
+    if isinstance(quantization := config.get("quantization_config"), dict):
+        cause = f"{source.name} is already quantized, by {quantization.get('quant_method', 'another tool')}."
+        raise UserError(f"{cause} Give the model that it was made from, with ", Setting("precision", "int4"), ".")
     _check_tensors(source)
     if not KNOWN_TO_EXPORT.fullmatch(config["model_type"]):
         check_exportable(source.name, config["model_type"])
@@ -130,20 +131,6 @@ def _check_kv_cache(source: Source) -> None:
         raise UserError(
             f"{source.name} was exported without a KV cache of its own. Export it again with `optimum-cli export "
             f"openvino --task {CACHED_TASK}` and without --disable-stateful, or give its transformers original."
-        )
-
-
-def _check_unquantized(name: str, config: dict[str, Any]) -> None:
-    quantization = config.get("quantization_config")
-    if not isinstance(quantization, dict):
-        return
-    method = quantization.get("quant_method", "another tool")
-    if method != "bitnet" and not (method in ("gptq", "awq") and find_spec("gptqmodel")):
-        raise UserError(
-            f"{name} is already quantized, by {method}, and can't be converted here. "
-            "Give the model that it was made from; ",
-            Setting("precision", "int4"),
-            " makes that as small.",
         )
 
 

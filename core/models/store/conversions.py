@@ -1,6 +1,5 @@
 """The folder of converted models. An entry is either whole or absent."""
 
-import errno
 import hashlib
 import json
 import os
@@ -53,10 +52,6 @@ class Entry:
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
 
-    @property
-    def is_current(self) -> bool:
-        return self.manifest.get("edition") == EDITION
-
     def is_whole(self) -> bool:
         """Damaged weights would load without complaint and talk nonsense, so every byte is checked."""
         manifest = self.manifest
@@ -72,7 +67,7 @@ class Entry:
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with self._lock(report):
-                if self.is_current and self.is_whole():  # another process got there first
+                if self.manifest.get("edition") == EDITION and self.is_whole():  # another process got there first
                     return
                 try:
                     shutil.rmtree(staging, ignore_errors=True)
@@ -86,10 +81,8 @@ class Entry:
                 finally:
                     shutil.rmtree(staging, ignore_errors=True)
         except OSError as error:
-            raise UserError(
-                f"Can't write to {self.folder.parent}: {error.strerror or error}. {disk_advice(error)}, "
-                "or set DRAFTRACE_CACHE to another folder."
-            ) from error
+            advice = "Give it room and permission, or set DRAFTRACE_CACHE to another folder."
+            raise UserError(f"Can't write to {self.folder.parent}: {error.strerror or error}. {advice}") from error
 
     def remove(self) -> None:
         try:
@@ -98,7 +91,7 @@ class Entry:
         except Timeout:
             raise UserError(f"{self.folder.name} is being written. Stop that process first.") from None
         except OSError as error:
-            raise UserError(f"Can't remove {self.folder}: {error.strerror}. {disk_advice(error)}.") from error
+            raise UserError(f"Can't remove {self.folder}: {error.strerror}. Is it read-only, or in use?") from error
 
     @property
     def _lock_file(self) -> Path:
@@ -124,16 +117,6 @@ def compiled_folder() -> Path:
 
 def remove_compiled() -> None:
     shutil.rmtree(compiled_folder(), ignore_errors=True)
-
-
-def disk_advice(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "Free some space"
-    if getattr(error, "winerror", None) in (5, 32):  # Windows denies access to a model that is loaded, too
-        return "Close what is using it, or make it writable"
-    if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
-        return "It is read-only. Make it writable"
-    return "Check that path and its disk"
 
 
 def _move(staging: Path, folder: Path) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from core.models.store.checks import missing_weights
-from core.models.store.source import copy_small_files, read_json
+from core.models.store.source import copy_small_files
 
 
 def export(model: str, out: str, precision: str, trust_remote_code: bool) -> None:
@@ -36,8 +36,6 @@ def _check_weights(model: str, trust_remote_code: bool) -> None:
     """Load the model once by itself, since the exporter keeps what transformers found to itself. The file is mapped."""
     from transformers import AutoModelForCausalLM
 
-    if read_json(Path(model) / "config.json").get("quantization_config"):
-        return  # loads only under the exporter's patches
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": trust_remote_code}
     _, found = AutoModelForCausalLM.from_pretrained(model, dtype="auto", **options)
     if missing := [*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]:

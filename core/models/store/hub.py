@@ -1,8 +1,6 @@
 """Reading models from the Hugging Face Hub, with its failures put in plain words."""
 
-import errno
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,19 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    LocalEntryNotFoundError,
-    OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-)
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from tqdm import tqdm
 
 from core.backends.openvino import MODEL_FILE
 from core.errors import UserError
-from core.models.store.conversions import disk_advice
 from core.models.store.source import (
     CONVERTED_WEIGHTS,
     Source,
@@ -40,7 +30,6 @@ from core.progress import Progress, Report, size_text
 SMALL_FILE = re.compile(r"[^/]+\.(json|txt|jinja|model|py|tiktoken)|openvino_model\.xml")
 TOKENIZER_FILE = re.compile(r"tokenizer\.json|vocab\..+|.+\.(model|tiktoken)")
 SHARD = re.compile(r"-\d+-of-(\d+)\.")
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 
 
 class DownloadError(UserError):
@@ -134,10 +123,10 @@ def _plain_errors(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # Xet raises a bare RuntimeError, and a proxy's page breaks the client in many ways
         # The client wraps most refusals of a file in "can't find it locally".
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
-        if isinstance(cause, GatedRepoError):
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        if isinstance(cause, errors.GatedRepoError):
             raise UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error
-        if isinstance(cause, RepositoryNotFoundError):
+        if isinstance(cause, errors.RepositoryNotFoundError):
             advice = "Check the spelling. If it is private, run `hf auth login` first."
             raise UserError(f"No model called {name} was found, as a folder or on the Hub. {advice}") from error
         raise DownloadError(f"The download failed for {name}: {_explain(cause)}") from error
@@ -145,18 +134,13 @@ def _plain_errors(name: str) -> Iterator[None]:
 
 def _explain(error: BaseException) -> str:
     said = re.sub(r"(https?://[^\s?]+)\?[^\s)]*", r"\1", " ".join(str(error).split()))[:300]  # queries are signed
-    if code := re.search(r"\(os error (\d+)\)", said):  # as Xet words it
-        error = OSError(int(code[1]), os.strerror(int(code[1])))
-    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
-        advice = f"{disk_advice(error)}, or set HF_HOME to another folder."
-        return f"can't write to {constants.HF_HUB_CACHE}: {error.strerror}. {advice}"
-    if isinstance(error, (httpx.TransportError, OfflineModeIsEnabled)):
+    if isinstance(error, (httpx.TransportError, errors.OfflineModeIsEnabled)):
         return f"the Hub can't be reached ({said}). Connect once and run `prepare`; after that no network is needed."
-    if isinstance(error, HfHubHTTPError):
+    if isinstance(error, errors.HfHubHTTPError):
         if error.response.status_code == 403:
             return "the Hub or a proxy denies access. If the model is gated, accept its terms and run `hf auth login`."
         is_page = "html" in error.response.headers.get("Content-Type", "")
         said = f"{'a web page' if is_page else 'the Hub'} answered {error.response.status_code}"
     elif isinstance(error, json.JSONDecodeError):
         said = "a web page came in place of the Hub's answer, as when a network wants a login"
-    return f"{said.rstrip('.') or type(error).__name__}. Check the network and any proxy, and try again."
+    return f"{said.rstrip('.') or type(error).__name__}. Check the network, any proxy, and the disk of HF_HOME."

@@ -13,7 +13,7 @@ from core.errors import Message, Setting, UserError
 from core.models.spec import AUTO_DRAFT, PRECISIONS, PairSpec
 from core.models.store import hub
 from core.models.store.checks import check_model, has_own_code, require_trust, stock_class
-from core.models.store.conversions import Entry, store_root
+from core.models.store.conversions import EDITION, Entry, store_root
 from core.models.store.convert import export
 from core.models.store.drafts import suggest_draft
 from core.models.store.jobs import run_job
@@ -107,7 +107,7 @@ def _cached(name: str, entry: Entry, report: Report) -> Source | None:
             report(Progress(f"The cached conversion of {name} is damaged, and will be made again"))
         return None
     source = replace(inspect_folder(name, entry.folder), came_converted=bool(entry.manifest.get("came_converted")))
-    if entry.is_current:
+    if entry.manifest.get("edition") == EDITION:
         return source
     if stock_class(source.config) and has_own_code(source.config):
         report(Progress(f"The cached conversion of {name} may lack the model's own code, and will be made again"))

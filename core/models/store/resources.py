@@ -13,12 +13,12 @@ from core.models.spec import PairSpec
 from core.models.store.source import Source
 from core.progress import size_text
 
-RUNTIME_MEMORY = 0.8e9  # Python, torch and OpenVINO themselves, and a pass's logits
+RUNTIME_MEMORY = 0.8e9  # Python, torch and OpenVINO themselves, and a pass's activations
 # These two follow measured peaks: 5.7 GB to convert the default pair, 6.4 GB to race it, and 8.7 GB for the large one.
 CONVERSION_OVERHEAD = 1.5  # times the original's weights
 LOADED_OVERHEAD = 2.25  # the mapped file, the copy that the kernels repack, and activations
 UNPACKED_BYTES = 2  # for each parameter: OpenVINO's Arm plugin may unpack the weights to 16-bit floats
-CORRECTION_ROWS = 16 * 192
+LOGIT_ROWS = 16 * 17  # in one step of a full server: sixteen requests, each with the longest chain
 
 
 def check_memory(spec: PairSpec, models: list[tuple[Source, str]]) -> None:
@@ -30,9 +30,9 @@ def check_memory(spec: PairSpec, models: list[tuple[Source, str]]) -> None:
         tokens = pool_tokens(source.context_within(spec.max_context)) + BRANCHES * BRANCH_BLOCKS * BLOCK
         running += max(LOADED_OVERHEAD * size, size + unpacked)
         running += tokens * source.cache_values_per_token * (4 if precision == "fp32" else 2)
+        running += 4 * LOGIT_ROWS * source.config.get("vocab_size", 0)
         if not source.converted:
             converting = max(converting, CONVERSION_OVERHEAD * source.size_at("fp32"))
-    running += sum(4 * CORRECTION_ROWS * draft.config.get("vocab_size", 0) for draft, _ in models[1:])
     needed = RUNTIME_MEMORY + max(running, converting)
     if needed > (available := machine.available_memory()):
         raise UserError(

@@ -213,7 +213,6 @@ def weight_files(names: list[str]) -> list[str]:
 
 
 def require_weights(name: str, files: list[str]) -> list[str]:
-    """`files` are the paths in a folder or repository, its subfolders' included."""
     weights = weight_files(files)
     if not weights or "config.json" not in files:
         raise _without_weights(name, files)
@@ -232,8 +231,6 @@ def _without_weights(name: str, files: list[str]) -> UserError:
                 f"{name} holds {kind} weights, which Draftrace can't read. "
                 "Give the id of the transformers model that they were made from. Draftrace quantizes it."
             )
-    if inner := [file.removesuffix("/config.json") for file in files if file.endswith("/config.json")]:
-        return UserError(f"{name} holds no model itself. Give one of the folders in it: {', '.join(inner[:5])}.")
     return UserError(
         f"{name} holds no model: it needs config.json and weights. "
         "Give a model written by save_pretrained() or by optimum-cli export openvino."
@@ -243,8 +240,7 @@ def _without_weights(name: str, files: list[str]) -> UserError:
 def inspect_folder(name: str, folder: Path) -> Source:
     try:
         files = sorted(file.name for file in folder.iterdir() if file.is_file())
-        inner = sorted(f"{file.parent.name}/{file.name}" for file in folder.glob("*/config.json"))
-        weights = require_weights(str(folder), files + inner)
+        weights = require_weights(str(folder), files)
         for file in [*weights, *filter(MAY_BE_IN_LFS.fullmatch, files)]:
             with (folder / file).open("rb") as stream:
                 if stream.read(len(LFS_POINTER)) == LFS_POINTER:

@@ -26,7 +26,7 @@ PAGE = "<html>Log in to the hotel's Wi-Fi</html>"
         (httpx.TooManyRedirects("Exceeded maximum allowed redirects."), "maximum allowed redirects"),
         (httpx.Response(200, html=PAGE), "a web page"),
         (httpx.Response(404, html=PAGE), "a web page answered 404"),
-        (httpx.Response(200, json=["blocked"]), "Check the network and any proxy"),
+        (httpx.Response(200, json=["blocked"]), "Check the network, any proxy"),
         (httpx.Response(503), "the Hub answered 503"),
     ],
 )
@@ -58,8 +58,11 @@ def test_a_refusal_of_the_files(refusal, message, whole, model_hub):
             RuntimeError("CAS service error : 503 for url (https://cas/x?Signature=secret)"),
             "503 for url (https://cas/x)",
         ),
-        (RuntimeError(f"I/O error: No space left (os error {errno.ENOSPC})"), "Free some space, or set HF_HOME"),
-        (OSError(errno.EROFS, "Read-only file system"), "Make it writable, or set HF_HOME"),
+        (RuntimeError(f"I/O error: No space left (os error {errno.ENOSPC})"), "No space left"),
+        (
+            OSError(errno.EROFS, "Read-only file system"),
+            "Read-only file system. Check the network, any proxy, and the disk of HF_HOME",
+        ),
         (OSError("Consistency check failed: file should be of size 9"), "of size 9. Check the network"),
         (httpx.ReadError("Connection reset"), "Connection reset"),
     ],

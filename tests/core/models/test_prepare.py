@@ -342,21 +342,13 @@ def test_a_damaged_entry_is_made_again(empty_cache, damaged):
     assert entry.is_whole()
 
 
-@pytest.mark.parametrize(
-    ("code", "advice"),
-    [
-        (errno.ENOSPC, "Free some space"),
-        (errno.EROFS, "It is read-only. Make it writable"),
-        (errno.EACCES, "It is read-only. Make it writable"),
-        (errno.ENOTDIR, "Check that path and its disk"),
-    ],
-)
-def test_a_failed_write_names_its_cause_and_leaves_nothing_behind(code, advice, empty_cache):
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES, errno.ENOTDIR])
+def test_a_failed_write_names_its_cause_and_leaves_nothing_behind(code, empty_cache):
     def write(folder):
         (folder / "weights").write_text("ha")
         raise OSError(code, os.strerror(code))
 
-    with pytest.raises(UserError, match=f"{os.strerror(code)}. {advice}, or set DRAFTRACE_CACHE"):
+    with pytest.raises(UserError, match=f"{os.strerror(code)}. Give it room and permission, or set DRAFTRACE_CACHE"):
         Entry.of("a/b", "int8").build(write, {}, silent)
     assert entries() == []
 

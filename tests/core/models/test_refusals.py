@@ -171,7 +171,7 @@ def test_a_bad_name_exits_with_2(name, message, flags, model_hub):
 
 def test_a_converted_models_memory_is_its_own_size_whatever_the_flag(converted, empty_cache, monkeypatch):
     weights, cache = (converted / "openvino_model.bin").stat().st_size, (3 * 320 + 1536) * (2 * 2 * 32) * 2
-    needed = resources.RUNTIME_MEMORY + resources.LOADED_OVERHEAD * weights + cache
+    needed = resources.RUNTIME_MEMORY + resources.LOADED_OVERHEAD * weights + cache + 4 * resources.LOGIT_ROWS * 319
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr(machine, "available_memory", lambda: needed + 1)
     assert prepare.prepare_pair(PairSpec(str(converted), None, "fp16"), silent).target.folder == converted
