@@ -1,11 +1,9 @@
 """The files in `assets/`, which a wheel carries inside this package."""
 
-import json
 import re
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 PACKAGE = Path(__file__).parent
 ASSETS = PACKAGE / "static" if (PACKAGE / "static").is_dir() else PACKAGE.parent / "assets"
@@ -14,11 +12,6 @@ IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+?)";\n', re.MULTILINE)
 
 def read(name: str) -> str:
     return (ASSETS / name).read_text(encoding="utf-8")
-
-
-def examples() -> dict[str, Any]:
-    """The built-in example prompts, by name: a text, or the fields of a `Prompt`."""
-    return dict(json.loads(read("examples.json")))
 
 
 def style(page: str) -> str:

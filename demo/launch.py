@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
-from typing import Any, Self
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.middleware import Middleware
@@ -24,54 +24,36 @@ from demo.server.worker import Status
 from demo.ui.page import build_page, head, theme
 
 
-class Server:
-    """Serves from the moment it is made, while the models load behind it."""
+class Server(ExitStack):
+    """Serves from the moment it is made, while the models load behind it, until it is closed."""
 
     def __init__(self, config: Config, announce: Callable[[Status], None] = lambda _: None) -> None:
+        super().__init__()
         if not can_listen_on(config.host):  # Gradio would try a hundred ports, for five seconds each
-            raise UserError(
-                f"Can't serve on {config.host}: it isn't an address of this machine. Choose another --host."
-            )
+            raise UserError(f"Can't serve on {config.host}: this machine has no such address. Choose another --host.")
         self.config, self.service = config, RaceService(config, announce)
         self.tunnel_problem: str | None = None
-        self.has_tunnel = False
-        self._uvicorn: Any = None
         with ExitStack() as opened:  # Ctrl-C may come at any point
             opened.callback(self.service.close)
             self._page = build_page(self.service)
-            opened.callback(self._close_page)
+            opened.callback(self._page.close, verbose=False)
             try:
                 self.url = self._launch()
             except OSError as error:
-                raise UserError(
-                    f"Can't serve on {config.host}, port {config.port or 7860}: it is taken, or reserved. "
-                    "Choose another --port."
-                ) from error
+                place = f"{config.host}, port {config.port or 7860}"
+                raise UserError(f"Can't serve on {place}: it is taken, or reserved. Choose another --port.") from error
+            opened.callback(self._uvicorn.servers[0].get_loop().call_soon_threadsafe, self._hang_up)
             self._go_public(self._page.server_port)
-            self._opened = opened.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._opened.close()
+            self.push(opened.pop_all())
 
     def _go_public(self, port: int) -> None:
         config = self.config
         if config.share and not on_space():
             try:
-                config.public_url, self.has_tunnel = open_tunnel(config, port), True
+                config.public_url = open_tunnel(config, port)
             except UserError as error:
                 self.tunnel_problem = str(error)
         config.public_url = config.public_url or room_url(config.host, port)
-
-    def _close_page(self) -> None:
-        if self._uvicorn:
-            self._uvicorn.servers[0].get_loop().call_soon_threadsafe(self._hang_up)
-        self._page.close(verbose=False)
 
     def _hang_up(self) -> None:
         """Uvicorn would wait for open streams, and a watcher's never ends."""
@@ -104,7 +86,7 @@ class Server:
                 mcp_server=False,
                 state_session_capacity=256,
             )
-        self._uvicorn = self._page.server
+        self._uvicorn: Any = self._page.server
         if is_everywhere(config.host) and ":" in config.host:
             self._listen_on_ipv6_too()
         # Connections inherit this. Left to itself, the system holds megabytes for a client that doesn't read.

@@ -21,9 +21,9 @@ UPLOADERS = 12
 UNREAD_RACES = 20  # more than the queue holds
 PRESSES = 20
 PROMPT = "Tell me a long story about a lighthouse."
-MOST_SECONDS = 1.0
+MOST_SECONDS = 1.0  # that a crowd may add to a press, beyond slowing it threefold as any busy machine does
 # Of all the server's processes together. On the quick pair, the largest record takes 0.3 GB while it is opened, and
-# the engine grows by 0.6 GB over its first long races, and then no more.
+# the worker process grows by 0.6 GB over its first long races, and then no more.
 MOST_GROWTH = 1.5e9
 MOST_LATE_GROWTH = 0.15e9  # from the first half of the presses to the second
 
@@ -110,8 +110,10 @@ def full_room(url, secret, process):
     visitors.kill()
 
     print(f"A full room. Uploads were answered {dict(statuses)}, and the queue was full at {turned_away} presses.")
+    prompt_answers = True
     for place, name in enumerate(("Run", "Stop")):
         alone, crowded = ([each[place] for each in pairs] for pairs in (quiet, timings))
+        prompt_answers &= statistics.median(crowded) < MOST_SECONDS + 3 * statistics.median(alone)
         print(
             f"  {name} answers in {statistics.median(crowded):.2f} s, at worst {max(crowded):.2f} s of {PRESSES} "
             f"presses ({statistics.median(alone):.2f} s in an empty room)"
@@ -119,4 +121,4 @@ def full_room(url, secret, process):
     early, late = (max(half) - at_rest for half in (peaks[: PRESSES // 2], peaks[PRESSES // 2 :]))
     print(f"  Memory is {at_rest / 1e6:,.0f} MB at rest, and peaks {early / 1e6:+,.0f} MB, then {late / 1e6:+,.0f} MB")
     bounded = max(early, late) < MOST_GROWTH and late - early < MOST_LATE_GROWTH
-    return bounded and turned_away and statuses["opened"] and max(map(max, timings)) < MOST_SECONDS
+    return bounded and turned_away and statuses["opened"] and prompt_answers

@@ -11,7 +11,7 @@ setInterval(async () => {
   if (document.hidden || window.gradio_config.auth_required) return;
   if (header?.state !== "loading" && Date.now() - checked < CHECK_MS) return;
   checked = Date.now();
-  const answer = await fetch("draftrace/version").catch(() => null);
+  const answer = await fetch("draftrace/version", { cache: "no-store" }).catch(() => null);
   if (answer?.status === 401 || answer?.status === 403) location.reload();
   else if (answer?.ok && (await answer.text()) !== header?.version) dispatchEvent(new Event("dr-outdated"));
 }, LOADING_MS);

@@ -14,7 +14,9 @@ from typer import Argument, Option
 
 from core import Record, Settings, UserError
 from core.errors import Message
-from core.models.spec import PRESETS, PairSpec, choose_models
+from core.models.spec import AUTO_DRAFT, PRESETS, PairSpec, choose_models
+from core.models.store.hub import DownloadError
+from core.models.store.prepare import inspect_model
 from core.progress import Progress
 from core.prompts import Prompt
 from core.racing.contenders import Duel
@@ -22,7 +24,7 @@ from demo.cli import terminal
 from demo.cli.options import decoding_flags, duel_flags, flag, model_flags, read_and_describe, with_flags
 from demo.cli.race import print_race
 from demo.server.config import Config, Limits
-from demo.server.network import default_host, on_space
+from demo.server.network import on_space
 from demo.server.worker import Status, load_for
 from demo.view import wording
 from demo.view.standalone import export_html
@@ -43,27 +45,23 @@ LoopFlag = Annotated[bool, flag("loop", "Page", "Play the examples unattended, a
 
 def serving_flags(
     host: Annotated[str | None, flag("host", "Serving", "The address to bind. By default, loopback.")] = None,
-    port: Annotated[int | None, flag("port", "Serving", "By default, the first free one from 7860.")] = None,
+    port: Annotated[int | None, flag("port", "Serving", "By default, from 7860.", min=1, max=65535)] = None,
     share: Annotated[bool, flag("share", "Serving", "Open a public link, with a QR code.", True)] = False,
     auth: Annotated[str | None, flag("auth", "Serving", "USER:PASSWORD, asked of every visitor.")] = None,
     watch_only: Annotated[bool, flag("watch-only", "Serving", "Visitors may only watch.", True)] = False,
     presenter_secret: Annotated[str | None, flag("presenter-secret", "Serving", "By default, a random one.")] = None,
     public_url: Annotated[str | None, flag("public-url", "Serving", "The address of your own proxy.")] = None,
     title: TitleFlag = None,
-    queue_size: Annotated[int, flag("queue-size", "Limits", "Races that may wait.")] = LIMITS.queue,
-    limit_prompt: Annotated[int, flag("limit-prompt", "Limits", "Characters.")] = LIMITS.prompt_characters,
-    limit_tokens: Annotated[int, flag("limit-tokens", "Limits", "New tokens.")] = LIMITS.new_tokens,
-    limit_request: Annotated[int, flag("limit-request", "Limits", "Bytes.")] = LIMITS.request_bytes,
-    limit_upload: Annotated[int, flag("limit-upload", "Limits", "Bytes.")] = LIMITS.upload_bytes,
+    queue_size: Annotated[int, flag("queue-size", "Limits", "Races that may wait.", min=1)] = LIMITS.queue,
+    limit_prompt: Annotated[int, flag("limit-prompt", "Limits", "Characters.", min=1)] = LIMITS.prompt_characters,
+    limit_tokens: Annotated[int, flag("limit-tokens", "Limits", "New tokens.", min=1)] = LIMITS.new_tokens,
+    limit_request: Annotated[int, flag("limit-request", "Limits", "Bytes.", min=1)] = LIMITS.request_bytes,
+    limit_upload: Annotated[int, flag("limit-upload", "Limits", "Bytes.", min=1)] = LIMITS.upload_bytes,
     limit_seconds: Annotated[float, flag("limit-seconds", "Limits", "For a visitor's race.")] = LIMITS.seconds,
 ) -> Config:
     user, _, password = (auth or "").partition(":")
     if auth and not (user and password):
         raise UserError("auth must be USER:PASSWORD, with neither part empty.")
-    if port is not None and not 0 < port < 65536:
-        raise UserError(f"port must be from 1 to 65535, not {port}.")
-    if min(queue_size, limit_prompt, limit_tokens, limit_request, limit_upload) < 1:
-        raise UserError("The queue's size and every limit must be 1 or more.")
     if not 0 < limit_seconds < float("inf"):
         raise UserError(f"limit-seconds must be a number above 0, not {limit_seconds}.")
     if public_url and not re.fullmatch(r"https?://[^/?#\s]+(/[^?#\s]*)?", public_url):
@@ -71,19 +69,9 @@ def serving_flags(
     if public_url and share:
         raise UserError("--share opens a public link of its own. Leave it out, or leave out --public-url.")
     limits = Limits(limit_prompt, limit_tokens, limit_request, limit_upload, queue_size, limit_seconds)
-    login = (user, password) if auth else None
-    return Config(
-        {},
-        host or default_host(),
-        port,
-        share,
-        login,
-        watch_only,
-        presenter_secret or "",
-        limits,
-        title=check_title(title),
-        public_url=public_url and public_url.rstrip("/") + "/",
-    )
+    login, url = (user, password) if auth else None, public_url and public_url.rstrip("/") + "/"
+    host = host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space() else "127.0.0.1")
+    return Config({}, host, port, share, login, watch_only, presenter_secret or "", limits, check_title(title), url)
 
 
 def check_title(title: str | None) -> str | None:
@@ -103,9 +91,7 @@ def read_examples(file: Path | None, field: str | None, limits: Limits, settings
         return None
     examples = read_and_describe(file, field)
     if len(examples) > MOST_EXAMPLES:
-        raise UserError(
-            f"{file.name} has {len(examples):,} prompts, and the page takes {MOST_EXAMPLES}. Keep the best."
-        )
+        raise UserError(f"{file.name} has {len(examples):,} prompts, and the page takes {MOST_EXAMPLES}. Keep fewer.")
     for example in examples:
         try:
             limits.check(example.messages, {"prediction": example.prediction}, settings)
@@ -126,11 +112,7 @@ def serve(
     loop: LoopFlag = False,
 ) -> None:
     """Serve the page. This is the default command."""
-    specs = [spec]
-    for name in filter(None, map(str.strip, offer.split(","))):
-        target, plus, draft = name.partition("+")
-        target, chosen = choose_models(None, target, draft or None) if plus else choose_models(name, None, None)
-        specs.append(replace(spec, target=target, draft=chosen))
+    specs = [spec, *(_offered(name, spec) for name in map(str.strip, offer.split(",")) if name)]
     if loop and len(specs) > 1:
         terminal.warn("A booth has no presenter, so nobody can switch to the pairs of --offer.")
     config.pairs = {_pair_name(each): partial(load_for, each, duel) for each in specs}
@@ -168,6 +150,20 @@ def read_record(file: Path, limit: int = LIMITS.upload_bytes) -> Record:
     return Record.from_json(content)
 
 
+def _offered(name: str, spec: PairSpec) -> PairSpec:
+    """A mistyped model is refused now, and not when the presenter switches to it."""
+    target, plus, draft = name.partition("+")
+    models = choose_models(None, target, draft or None) if plus else choose_models(name, None, None)
+    for model in (each for each in models if plus and each and each != AUTO_DRAFT):
+        try:
+            inspect_model(model)
+        except DownloadError as error:  # the network may be back by then
+            terminal.warn(Message("--offer could not be checked. ", error.message))
+        except UserError as error:
+            raise UserError(f"--offer {name}: ", error.message) from None
+    return replace(spec, target=models[0], draft=models[1])
+
+
 def _pair_name(spec: PairSpec) -> str:
     presets = (name for name, preset in PRESETS.items() if preset[:2] == (spec.target, spec.draft))
     return next(presets, " + ".join(Path(name).name for name in (spec.target, spec.draft) if name))
@@ -191,7 +187,7 @@ def _serve(config: Config) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: ending.set())
         print_links(config, server)
-        if server.has_tunnel:
+        if config.share and not (server.tunnel_problem or on_space()):
             threading.Thread(target=check_public_link, args=(config,), daemon=True).start()
         while not ending.wait(1):  # without a timeout, Windows would miss Ctrl-C
             pass

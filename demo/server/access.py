@@ -1,26 +1,32 @@
 """Who a request comes from. Only its cookies tell: through a proxy, anyone may seem to be on this machine."""
 
+import os
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlencode
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
+from core import UserError
+from core.models.store.conversions import store_root
 from demo.server.asgi import refusal
 from demo.server.config import Config
-from demo.server.logins import Logins
 from demo.server.network import on_space
 
 PRESENTER_COOKIE = "draftrace-presenter"
 LOGIN_COOKIE = "draftrace-login"
 BROWSER_COOKIE = "draftrace-browser"  # a random name, which assets/js/page.js makes
+MOST_LOGINS = 10_000
 
 
 class Access:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._logins = Logins(config)
 
     def holds_secret(self, cookies: Mapping[str, str]) -> bool:
         return any(same_secret(given, self.config.token("presenter")) for given in _values(cookies, PRESENTER_COOKIE))
@@ -35,11 +41,11 @@ class Access:
         return bool(_values(cookies, _for_port(request, PRESENTER_COOKIE))) and not self.holds_secret(cookies)
 
     def is_logged_in(self, cookies: Mapping[str, str]) -> bool:
-        return not self.config.auth or any(session in self._logins for session in _values(cookies, LOGIN_COOKIE))
+        return not self.config.auth or any(self._login_file(each).exists() for each in _values(cookies, LOGIN_COOKIE))
 
     def may_watch(self, request: Request) -> bool:
         token = request.query_params.get("token", "")
-        return self.is_logged_in(request.cookies) or same_secret(token, self.config.watch_token)
+        return self.is_logged_in(request.cookies) or same_secret(token, self.config.token("watch"))
 
     def admit_presenter(self, request: Request) -> Response:
         """Swap the secret for a cookie, so that it doesn't stay in an address bar on a projector."""
@@ -57,13 +63,40 @@ class Access:
             given = f"{str(form.get('username')).strip()}:{form.get('password')}"
         if not same_secret(given, ":".join(self.config.auth or ())):
             return JSONResponse({"detail": "Incorrect credentials."}, 400)
-        return _with_cookie(request, JSONResponse({"success": True}), LOGIN_COOKIE, self._logins.begin())
+        return _with_cookie(request, JSONResponse({"success": True}), LOGIN_COOKIE, self._begin_session())
 
     def log_out(self, request: Request) -> Response:
         """The whole room shares one user name, so this ends one session and not, as in Gradio, the user's."""
         for session in _values(request.cookies, LOGIN_COOKIE):
-            self._logins.end(session)
+            self._login_file(session).unlink(missing_ok=True)
         return _with_cookie(request, RedirectResponse("./", 302), LOGIN_COOKIE, "")
+
+    def _begin_session(self) -> str:
+        session = secrets.token_hex(16)
+        with suppress(FileNotFoundError):  # a logout came between
+            for old in sorted(self._logins.iterdir(), key=os.path.getmtime, reverse=True)[MOST_LOGINS - 1 :]:
+                old.unlink()
+        try:
+            self._logins.mkdir(parents=True, exist_ok=True)  # the cache may have been emptied
+            self._login_file(session).touch()
+        except OSError as error:
+            raise UserError(f"The server can't store the login: {error.strerror}. Tell the presenter.") from None
+        return session
+
+    def _login_file(self, session: str) -> Path:
+        """Its name gives no cookie away, and means nothing under another password."""
+        return self._logins / self.config.token(f"login {session}")
+
+    @cached_property
+    def _logins(self) -> Path:
+        """An empty file for each live session, so that logins and logouts both outlast a restart."""
+        folder = store_root() / "logins"
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+        self._temporary = TemporaryDirectory(prefix="draftrace-")  # a read-only cache couldn't record a logout
+        return Path(self._temporary.name)
 
 
 def browser_name(cookies: Mapping[str, str]) -> str | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,6 @@ from core import Record, Settings, UserError
 from core.conversation import Message, as_messages
 from core.errors import Setting
 from core.prompts import Prompt
-from demo.server.network import space_page
 from demo.server.worker import Loader
 from demo.view.wording import count
 
@@ -35,18 +35,12 @@ class Limits:
         settings = self.settings(values, defaults)
         sent = as_messages(prompt, settings.system, settings.raw)
         characters = sum(len(message.content) for message in sent) + sum(map(len, settings.stop))
-        if characters > self.prompt_characters:
-            alone = len(sent) == 1 and not settings.stop
-            what = "The prompt" if alone else "The conversation, with its system message and stop texts,"
-            advice = "Shorten it." if alone else "Shorten it, or start a new one."
-            raise UserError(
-                f"{what} has {characters:,} characters, and this server takes {self.prompt_characters:,}. {advice}"
-            )
-        if (predicted := len(settings.prediction)) > self.prompt_characters:
-            raise UserError(
-                f"The prediction has {predicted:,} characters, and this server takes {self.prompt_characters:,}. "
-                "Shorten it."
-            )
+        alone = len(sent) == 1 and not settings.stop
+        whole = "The prompt" if alone else "The conversation, with its system message and stop texts,"
+        for what, size in {whole: characters, "The prediction": len(settings.prediction)}.items():
+            if size > (most := self.prompt_characters):
+                advice = "Shorten it, or start a new one." if what == whole and not alone else "Shorten it."
+                raise UserError(f"{what} has {size:,} characters, and this server takes {most:,}. {advice}")
         return as_messages(prompt, may_be_blank=settings.raw), settings
 
     def settings(self, values: Mapping[str, Any], defaults: Settings) -> Settings:
@@ -68,37 +62,32 @@ class Config:
     watch_only: bool = False
     presenter_secret: str = ""  # empty: a random one
     limits: Limits = field(default_factory=Limits)
+    title: str | None = None  # None: the page's own, as for `examples`
+    public_url: str | None = None  # the operator's, or known once the server is up
     defaults: Settings = field(default_factory=Settings)
     baseline: str = "plain"
     challenger: str = "speculative"
-    title: str | None = None  # None: the page's own, as for `examples`
     examples: list[Prompt] | None = None
     loop: bool = False  # a booth: the secret's holder plays the examples unattended, and nobody is the presenter
     recording: Record | None = None  # plays in place of the sample
-    public_url: str | None = None  # the operator's, or known once the server is up
 
     def __post_init__(self) -> None:
         self.host = self.host.strip("[]")
         self.presenter_secret = self.presenter_secret or secrets.token_urlsafe(16)
 
     def presenter_link(self, local_url: str) -> str:
-        return f"{space_page() or local_url}?{urlencode({'presenter': self.presenter_secret})}"
+        """A Space's page on the Hub opens for a private Space too, unlike its own address."""
+        page = f"https://huggingface.co/spaces/{space}" if (space := os.environ.get("SPACE_ID")) else local_url
+        return f"{page}?{urlencode({'presenter': self.presenter_secret})}"
 
     def token(self, purpose: str) -> str:
         """Derived from the operator's secrets, so that links and logins outlast a restart with the same ones."""
         return hmac.new(self._key, purpose.encode(errors="replace"), "sha256").hexdigest()[:24]
 
     @property
-    def watch_token(self) -> str:
-        return self.token("watch")
-
-    @property
-    def watch_path(self) -> str:
-        return f"watch?token={self.watch_token}" if self.auth else "watch"
-
-    @property
     def watch_url(self) -> str | None:
-        return self.public_url and self.public_url + self.watch_path
+        token = f"?token={self.token('watch')}" if self.auth else ""
+        return self.public_url and f"{self.public_url}watch{token}"
 
     @cached_property
     def _key(self) -> bytes:

@@ -36,13 +36,9 @@ class FileWorker:
         task.add_done_callback(self._pending.pop)
         try:
             made: Made | UserError = await task
-        except TimeoutError:
-            raise UserError(
-                f"That file took more than the {self._seconds:g} s that this server gives one. "
-                "Try a smaller one, or again when no race is running."
-            ) from None
-        except ChildDiedError:
-            raise UserError("The server could not work on that file. Try a smaller one.") from None
+        except (TimeoutError, ChildDiedError):
+            limits = f"more than the {self._seconds:g} s or the memory that this server has for one"
+            raise UserError(f"That file took {limits}. Try a smaller one, or again when no race is running.") from None
         except asyncio.CancelledError:
             raise UserError("The connection was lost before the file was ready. Try again.") from None
         if isinstance(made, UserError):
@@ -57,21 +53,18 @@ class FileWorker:
 
     def close(self) -> None:
         self.cancel()
-        self._kill()
-
-    def _kill(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
+        if self._child:
+            self._child.kill()
 
     async def _run_alone(self, work: Callable[[], Any]) -> Any:
         async with self._lock:
-            self._child = self._child or Child(_serve, self._low_priority)
-            self._child.send(work)
+            child = self._child = self._child or Child(_serve, self._low_priority)
+            child.send(work)
             try:
-                return await asyncio.wait_for(asyncio.to_thread(self._child.receive), self._seconds)
+                return await asyncio.wait_for(asyncio.to_thread(child.receive), self._seconds)
             except BaseException:
-                self._kill()
+                child.kill()
+                self._child = None
                 raise
 
 

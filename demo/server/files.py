@@ -24,9 +24,8 @@ from starlette.responses import FileResponse, Response
 
 from core import UserError
 from demo.server.asgi import refusal
-from demo.server.quota import Quota
 
-FILES = Quota(200, 256_000_000)  # for all visitors together, and as much again for the presenter
+MOST_FILES, MOST_BYTES = 200, 256_000_000  # for all visitors together, and as much again for the presenter
 KEPT_SECONDS = 4 * 3600
 FILE_FIELDS = ("path", "orig_name", "size", "mime_type", "meta")
 GONE = "That file is no longer on the server. Choose it again."
@@ -79,10 +78,10 @@ class Files:
     def save(self, name: str, content: bytes, presenter: bool) -> Path:
         """Under a name that nobody can guess."""
         stem, suffix = os.path.splitext(str(strip_invalid_filename_characters(name)))  # noqa: PTH122
-        file = self.folder / ("presenter" if presenter else "visitors") / secrets.token_hex(16)
-        file /= (stem.strip(". ")[:40] or "file") + suffix[:10]
+        theirs = self.folder / ("presenter" if presenter else "visitors")
+        file = theirs / secrets.token_hex(16) / ((stem.strip(". ")[:40] or "file") + suffix[:10])
         with self._writing:
-            self._sweep()
+            self._sweep(theirs)
             try:
                 file.parent.mkdir(parents=True)
                 file.write_bytes(content)
@@ -113,17 +112,13 @@ class Files:
         headers = {"x-content-type-options": "nosniff"}
         return FileResponse(path, headers=headers, media_type="application/octet-stream", filename=Path(path).name)
 
-    def _sweep(self) -> None:
-        files = sorted(filter(Path.is_file, self.folder.rglob("*")), key=os.path.getmtime, reverse=True)
-        dropped = {file for file in files if time.time() - file.stat().st_mtime > KEPT_SECONDS}
-        for presenter in (True, False):
-            theirs = [file for file in files if file.is_relative_to(self.folder / "presenter") == presenter]
-            dropped.update(FILES.excess(theirs, os.path.getsize))
-        for file in dropped:
-            with suppress(OSError):  # on Windows, while it is being downloaded
-                file.unlink()
-                if file.parent != self.folder:
-                    file.parent.rmdir()
+    def _sweep(self, folder: Path) -> None:
+        """Make room for one more file. The oldest go first."""
+        total = 0
+        for number, file in enumerate(sorted(folder.glob("*/*"), key=os.path.getmtime, reverse=True), 1):
+            total += file.stat().st_size
+            if number >= MOST_FILES or total > MOST_BYTES or time.time() - file.stat().st_mtime > KEPT_SECONDS:
+                shutil.rmtree(file.parent, ignore_errors=True)  # Windows refuses while it is being downloaded
 
 
 def too_large(limit: int) -> str:

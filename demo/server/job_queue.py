@@ -7,7 +7,6 @@ No method but `close` waits for the process.
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 from core import UserError
@@ -30,28 +29,18 @@ FOR_VISITORS = {  # in place of a status's message
 }
 
 
-@dataclass
-class CacheExpiry:
-    """When an owner's conversation is dropped from the KV cache."""
-
-    visit: Visit  # that last used it
-    seconds_left: float = IDLE_SECONDS
-
-
 class JobQueue:
+    """Without `load` there are no models, and no process. `put_on_air` is given each public race as it starts."""
+
     def __init__(
-        self,
-        load: Loader | None,  # None: there are no models, and no process
-        queue_size: int,
-        announce: Callable[[Status], None] = lambda _: None,
-        put_on_air: Callable[[Job], None] = lambda _: None,
+        self, load: Loader | None, size: int, announce: Callable[[Status], None], put_on_air: Callable[[Job], None]
     ) -> None:
-        self._load, self._queue_size, self._announce, self._put_on_air = load, queue_size, announce, put_on_air
+        self._load, self._size, self._announce, self._put_on_air = load, size, announce, put_on_air
         self._announcer = ThreadPoolExecutor(1)  # so that a closed or stalled terminal holds up no race
         self._lock, self._closed = threading.Condition(), threading.Event()
         self._waiting: list[Job] = []
         self._running: Job | None = None
-        self._cached: dict[str, CacheExpiry] = {}  # by owner
+        self._cached: dict[str, float] = {}  # for each owner, the seconds until their KV cache is dropped
         self.status = Status("replay", "Replaying a recording. No models are loaded.")
         if load:
             self._set(Status("loading", "Starting the worker process"))
@@ -59,10 +48,6 @@ class JobQueue:
             self._supervisor = threading.Thread(target=self._supervise, daemon=True)
             self._supervisor.start()
             threading.Thread(target=self._enforce_timeouts, daemon=True).start()
-
-    @property
-    def pid(self) -> int | None:
-        return self._child.pid
 
     def status_for(self, visit: Visit) -> str:
         status = self.status
@@ -75,7 +60,7 @@ class JobQueue:
         with self._lock:
             replaced = self._jobs_of(job.visit, job.is_experiment) if job.request and job.request.streamed else []
             ahead = sum(waiting not in replaced for waiting in self._waiting)
-            if ahead >= self._queue_size and not job.urgent:
+            if ahead >= self._size and not job.urgent:
                 raise BusyError(f"The queue is full, with {count(ahead, 'race')} waiting. Try again in a minute.")
             for old in replaced:
                 self.stop(old)
@@ -106,15 +91,14 @@ class JobQueue:
                 if job.visit.owner == owner and not job.is_experiment:
                     job.public = False
                     self.stop(job)
-            if self._cached.pop(owner, None):
+            if self._cached.pop(owner, None) is not None:
                 self._child.send(Forget(owner))
 
     def leave(self, visit: Visit) -> None:
         """The tab has closed. It may only be reloading, so a place in the queue is kept, though not served."""
         with self._lock:
-            for expiry in self._cached.values():
-                if expiry.visit == visit:
-                    expiry.seconds_left = min(expiry.seconds_left, RELOAD_SECONDS)
+            if visit.owner in self._cached:
+                self._cached[visit.owner] = min(self._cached[visit.owner], RELOAD_SECONDS)
             for job in self._jobs_of(visit, experiment=False):
                 job.tab_closed, job.unread_seconds = True, UNREAD_SECONDS
                 if job is self._running and not visit.presenter:  # the presenter's goes on, for the room
@@ -161,7 +145,7 @@ class JobQueue:
         if job and self.status.state == "ready" and not self._running:
             self._waiting.remove(job)
             self._running = job
-            self._cached[job.visit.owner] = CacheExpiry(job.visit)
+            self._cached[job.visit.owner] = IDLE_SECONDS
             self._child.send(job.request)
 
     def _start(self) -> None:
@@ -249,9 +233,9 @@ class JobQueue:
                     if job.unread_seconds > limit and not job.urgent:
                         job.problem = "Nobody was reading this race, so it lost its place. Run again."
                         self.stop(job)
-                for owner, expiry in list(self._cached.items()):
-                    expiry.seconds_left -= TICK_SECONDS
-                    if expiry.seconds_left < 0:
+                for owner in list(self._cached):
+                    self._cached[owner] -= TICK_SECONDS
+                    if self._cached[owner] < 0:
                         del self._cached[owner]
                         self._child.send(Forget(owner))
                 self._advance()

@@ -13,6 +13,7 @@ from demo.labels import for_page
 from demo.view.events import LANES, Event
 
 POLL_SECONDS = 0.1  # between a reader's looks at a job
+GONE = "The server no longer has this race. Run it again."
 
 
 class BusyError(UserError):

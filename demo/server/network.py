@@ -16,15 +16,6 @@ def on_space() -> bool:
     return bool(os.environ.get("SPACE_ID"))
 
 
-def space_page() -> str | None:
-    """The Space's page on the Hub. Unlike its own address, this opens for a private Space too."""
-    return f"https://huggingface.co/spaces/{os.environ['SPACE_ID']}" if on_space() else None
-
-
-def default_host() -> str:
-    return os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space() else "127.0.0.1")
-
-
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -17,13 +17,13 @@ from starlette.routing import Route
 from core import UserError
 from demo import assets
 from demo.server.asgi import refusal
-from demo.server.jobs import POLL_SECONDS, Job, message_event
+from demo.server.jobs import GONE, POLL_SECONDS, Job, message_event
 from demo.server.service import RaceService
 from demo.view.standalone import watch_html
 
-GONE = "The server no longer has this race. Run it again."
 KEEP_ALIVE_SECONDS = 5  # proxies drop a silent stream, and the watch page takes one for dead
 QUEUED_STREAM_SECONDS = 5
+UPLOADED = 'data: {"msg": "done"}\n\n'  # Gradio's upload box asks for progress, and files are small here
 # Sent whole, a large answer would be copied into the buffer of each client that is slow to read it.
 CHUNK_BYTES, CHUNK_EVENTS = 64_000, 32
 
@@ -45,9 +45,6 @@ def routes(service: RaceService) -> Starlette:
             service.room.put_on_air(job, replay=True)
         return Response(status_code=204)
 
-    async def version(request: Request) -> Response:
-        return Response(service.version(request.cookies), headers={"cache-control": "no-store"})
-
     async def watch_events(request: Request) -> Response:
         return _event_stream(service.room.watch(request.query_params.get("broadcast", ""), _events_had(request)))
 
@@ -61,14 +58,10 @@ def routes(service: RaceService) -> Starlette:
     async def upload(request: Request) -> Response:
         return JSONResponse([str(await service.files.upload(request, service.access.is_presenter(request.cookies)))])
 
-    async def upload_progress(_: Request) -> Response:
-        """Gradio's upload box asks. Files are small here, so there is nothing to report."""
-        return Response('data: {"msg": "done"}\n\n', media_type="text/event-stream")
-
     table = [
         Route("/draftrace/follow", follow),
         Route("/draftrace/replay", replay, methods=["POST"]),
-        Route("/draftrace/version", version),
+        Route("/draftrace/version", lambda request: Response(service.version(request.cookies))),
         Route("/draftrace/plotly.js", _plotly),
         Route("/draftrace/qr.svg", qr_code),
         Route("/watch", lambda _: HTMLResponse(watch_page)),
@@ -76,7 +69,7 @@ def routes(service: RaceService) -> Starlette:
         Route("/watch/plotly.js", _plotly),
         Route("/gradio_api/file={path:path}", service.files.download),
         Route("/gradio_api/upload", upload, methods=["POST"]),
-        Route("/gradio_api/upload_progress", upload_progress),
+        Route("/gradio_api/upload_progress", lambda _: Response(UPLOADED, media_type="text/event-stream")),
         Route("/login", service.access.log_in, methods=["POST"]),
     ]
     return Starlette(routes=table, exception_handlers={UserError: lambda _, error: refusal(400, str(error))})
@@ -119,16 +112,12 @@ def _events_had(request: Request) -> int:
     return int(had)
 
 
-def _plotly(request: Request) -> Response:
-    packed = "gzip" in request.headers.get("accept-encoding", "")
-    headers = {"cache-control": "max-age=86400", "vary": "accept-encoding"} | (
-        {"content-encoding": "gzip"} if packed else {}
-    )
-    return StreamingResponse(_plotly_chunks(packed), media_type="text/javascript", headers=headers)
+def _plotly(_: Request) -> Response:
+    script, headers = _packed_plotly(), {"cache-control": "max-age=86400", "content-encoding": "gzip"}
+    chunks = (script[start : start + CHUNK_BYTES] for start in range(0, len(script), CHUNK_BYTES))
+    return StreamingResponse(chunks, media_type="text/javascript", headers=headers)
 
 
 @cache
-def _plotly_chunks(packed: bool) -> list[bytes]:
-    script = assets.plotly_script().encode()
-    script = gzip.compress(script, compresslevel=6) if packed else script
-    return [script[start : start + CHUNK_BYTES] for start in range(0, len(script), CHUNK_BYTES)]
+def _packed_plotly() -> bytes:
+    return gzip.compress(assets.plotly_script().encode(), compresslevel=6)

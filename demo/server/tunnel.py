@@ -51,11 +51,10 @@ def why_no_tunnel(error: Exception) -> str:
 
 def check_public_page(config: Config) -> str | None:
     """Fetch our own page as the room will. Returns what is wrong with it, if anything is."""
-    problem = None
-    for attempt in range(CHECK_TRIES):
-        time.sleep(CHECK_PAUSE_SECONDS if attempt else 0)
+    for _ in range(CHECK_TRIES):
         if not (problem := _fetch(f"{config.public_url}")):
             break
+        time.sleep(CHECK_PAUSE_SECONDS)
     return problem
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -12,9 +13,10 @@ from demo.labels import LABELS
 from demo.server.config import Config
 from demo.server.jobs import Job, RaceRequest
 from demo.ui.conversation import Values, split, values_of
-from demo.ui.parts import Updates, markup, paragraph, problem
+from demo.ui.parts import QUICK, Updates, markup, paragraph, problem
 from demo.ui.settings import SettingsPanel
 
+HINT = "Type a prompt, or pick an example"
 ABOUT_PREDICTION = "Roughly what you expect, such as the code before an edit. It is a source of guesses for this turn."
 
 
@@ -23,22 +25,15 @@ class Form:
         self.settings, self._can_race = SettingsPanel(config), bool(config.pairs)
         self.notice = markup(elem_id="dr-notice")  # about what was opened: it stays until the next race
         self.earlier = markup(elem_id="dr-continuing")
-        box: dict[str, Any] = {"max_lines": 2, "interactive": True}
+        box = partial(gr.Textbox, max_lines=2, interactive=True)
         with gr.Row(elem_id="dr-ask", visible=self._can_race):
-            hint = "Type a prompt, or pick an example"
-            self.prompt = gr.Textbox(
-                label="Prompt", show_label=False, container=False, placeholder=hint, elem_id="dr-input", **box
-            )
+            self.prompt = box(label="Prompt", show_label=False, container=False, placeholder=HINT, elem_id="dr-input")
             self.new = _button("New conversation", "dr-new", visible=False)
             self.follow = _button("Follow up", "dr-follow", visible=False)
             self.stop = _button("Stop", "dr-stop")  # the style sheet shows it during a race
             self.run = _button("Run", "dr-run", variant="primary")
-        self.prediction = gr.Textbox(
-            label=LABELS["prediction"],
-            placeholder=ABOUT_PREDICTION,
-            visible=self._can_race,
-            elem_id="dr-prediction",
-            **box,
+        self.prediction = box(
+            label=LABELS["prediction"], placeholder=ABOUT_PREDICTION, visible=self._can_race, elem_id="dr-prediction"
         )
         self.controls = self.settings.controls | {"prediction": self.prediction, "prompt": self.prompt}
         self.turn: list[Any] = [self.prompt, self.prediction, self.notice]
@@ -55,7 +50,7 @@ class Form:
         usual = json.dumps({name: defaults.get(name, "") for name in self.controls})
         arrival.success(None, controls, controls, js=f"(...values) => draftrace.restore(values, {usual})")
         keeping = f"(...values) => draftrace.keep(values, {usual})"
-        gr.on([control.change for control in controls], None, controls, self.settings.fold, js=keeping)
+        gr.on([each.change for each in controls], None, controls, self.settings.fold, js=keeping, **QUICK)
 
     def read(self, inputs: Updates) -> Values:
         return {name: inputs[control] for name, control in self.controls.items() if control is not self.prompt}

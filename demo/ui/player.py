@@ -41,7 +41,7 @@ class Cue(TypedDict, total=False):
     race: str | None  # the job that the page's buttons act on, even if there is nothing to play
     live: bool  # the job has yet to end, so it can be stopped
     goes_on: bool  # it has earlier turns, so Enter follows it up
-    tour: bool  # the tour cued it, and so its controls show
+    tour: str  # the step of the tour that cued it, whose controls then show
     replay: bool  # show nothing until the race has ended, and then play it at the chosen speed
     restored: bool  # jump to its end
     unasked: bool  # leave the scrolling alone, and give way to anything that was asked for
@@ -82,11 +82,3 @@ def explaining(player: gr.HTML, function: Callable[..., Awaitable[Any]]) -> Call
             return {player: gr.update(problem={"message": for_page(error), "id": secrets.token_hex(4)})}
 
     return explained
-
-
-def stopped() -> dict[str, Any]:
-    return gr.update(stopped=secrets.token_hex(4))
-
-
-def running(job: str | None, text: str) -> dict[str, Any]:
-    return gr.update(running={"job": job, "text": text})

@@ -1,6 +1,9 @@
 """The Race tab: a prompt, the buttons that race it, and the player."""
 
+import json
 import math
+import secrets
+from collections import Counter
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -8,23 +11,26 @@ import gradio as gr
 
 from core import Settings, UserError
 from core.conversation import Message
+from core.prompts import NO_GROUP, Prompt
+from demo import assets
 from demo.server.jobs import Done, Job, RaceRequest, Visit
 from demo.server.service import RaceService
-from demo.ui.conversation import CHOICES, Values, before_follow_up, messages_of_link, settings_of, split
-from demo.ui.examples import EXAMPLE_BUTTONS, named_examples
+from demo.ui.conversation import CHOICES, before_follow_up, messages_of_link, settings_of, split
 from demo.ui.form import Form
 from demo.ui.parts import QUICK, Updates, problem, small_button
-from demo.ui.player import HALT, cue, cued_job, explaining, running, stopped
+from demo.ui.player import HALT, cue, cued_job, explaining
 from demo.ui.tour import tour_buttons
+from demo.view.captions import shortened
 from demo.view.wording import count, times
 
+EXAMPLE_BUTTONS = 6  # with more, a list has them all
 RELOADED = "Your last race ended before it had an answer, so its prompt is back in the box. Press Enter to send it."
 
 
 class RaceTab:
     def __init__(self, service: RaceService, player: gr.HTML) -> None:
         self.service, self.player, self.history = service, player, service.history
-        self.examples = named_examples(service.config)
+        self.examples = named_examples(service.config.examples)
 
         self.form = form = Form(service.config, self.examples.values())
         with gr.Row(elem_id="dr-choices"):
@@ -74,7 +80,7 @@ class RaceTab:
         return shown | {self.form.notice: problem(warning)}
 
     async def run(self, inputs: Updates, request: gr.Request) -> Updates:
-        return self._race(inputs, request, (), inputs[self.form.prompt], self.form.read(inputs))
+        return self._race(inputs, request)
 
     async def follow_up(self, inputs: Updates, request: gr.Request) -> Updates:
         """Continues the conversation on the screen, from the challenger's answer."""
@@ -86,7 +92,7 @@ class RaceTab:
         if not job.done:
             raise UserError("The last turn has no answer yet. Wait for it, or press Stop.")
         earlier = before_follow_up(job.turn, job.answer)
-        return self._race(inputs, request, earlier, prompt, self.form.read(inputs), job if job.answer else job.follows)
+        return self._race(inputs, request, *earlier, follows=job if job.answer else job.follows)
 
     async def submit(self, inputs: Updates, request: gr.Request) -> Updates:
         goes_on = isinstance(cued := inputs[self.player], dict) and cued.get("goes_on")
@@ -96,8 +102,8 @@ class RaceTab:
         async def race_example(inputs: Updates, request: gr.Request) -> Updates:
             if not (example := self.examples.get(name or str(inputs[self.more]))):  # the list was emptied again
                 return {self.player: gr.skip()}
-            values = self.form.read(inputs) | {"prediction": example.prediction}
-            return self._race(inputs, request, example.messages[:-1], example.text, values)
+            brought = {self.form.prompt: example.text, self.form.prediction: example.prediction}
+            return brought | self._race(inputs | brought, request, *example.messages[:-1])
 
         return race_example
 
@@ -105,7 +111,7 @@ class RaceTab:
         """The models run ahead of the display, so the race is cut at the clock where the viewer saw it stop."""
         if job := cued_job(self.service, request, cued):
             await self.service.stop(job, seen if isinstance(seen, int | float) and 0 <= seen < math.inf else None)
-        return {self.player: stopped()}
+        return {self.player: gr.update(stopped=secrets.token_hex(4))}
 
     async def start_over(self, request: gr.Request) -> Updates:
         await self.service.start_over(self.service.visit(request))
@@ -115,17 +121,10 @@ class RaceTab:
         updates = self.form.offer(job, bool(playing))
         if job and job.queued and job.done and not job.answer and not typed:
             updates |= self.form.show_turn(job.turn)  # to be sent again
-        return updates | {self.player: running(playing, running_speedup(job))}
+        return updates | {self.player: gr.update(running={"job": playing, "text": running_speedup(job)})}
 
-    def _race(
-        self,
-        inputs: Updates,
-        request: gr.Request,
-        earlier: tuple[Message, ...],
-        prompt: object,
-        values: Values,
-        follows: Job | None = None,
-    ) -> Updates:
+    def _race(self, inputs: Updates, request: gr.Request, *earlier: Message, follows: Job | None = None) -> Updates:
+        values, prompt = self.form.read(inputs), inputs[self.form.prompt]
         visit, messages = self.service.visit(request), [*earlier, {"role": "user", "content": prompt or ""}]
         asked = self.service.request(visit, messages, settings_of(values), *(values[name] for name in CHOICES))
         last, seen = self.history.current(visit), cued_job(self.service, request, inputs[self.player])
@@ -148,6 +147,19 @@ class RaceTab:
         asked = RaceRequest(messages, Settings.parse(**settings_of(values)), *(values[name] for name in CHOICES))
         self.history.add(Job(visit, asked, is_turn=True).finish(Done()))
         return warning
+
+
+def named_examples(given: list[Prompt] | None) -> dict[str, Prompt]:
+    """An operator's example is named by its group if it has that to itself, and otherwise by its first words."""
+    if not given:
+        built_in = json.loads(assets.read("examples.json")).items()
+        return {name: Prompt(each) if isinstance(each, str) else Prompt(**each) for name, each in built_in}
+    groups, named = Counter(example.group for example in given), dict[str, Prompt]()
+    for number, example in enumerate(given, 1):
+        alone = example.group != NO_GROUP and groups[example.group] == 1
+        name = shortened(example.group if alone else example.text, 24 if number <= EXAMPLE_BUTTONS else 60)
+        named[f"{name} ({number})" if name in named else name] = example
+    return named
 
 
 def running_speedup(job: Job | None) -> str:

@@ -11,7 +11,7 @@ import gradio as gr
 
 from core import UserError
 from demo.server import records
-from demo.server.jobs import Job, RaceRequest
+from demo.server.jobs import GONE, Job, RaceRequest
 from demo.server.service import RaceService
 from demo.ui.conversation import link_to, request_of
 from demo.ui.form import Form
@@ -19,7 +19,6 @@ from demo.ui.parts import QUICK, Updates, markup, paragraph, problem, small_butt
 from demo.ui.player import Cue, cue, cued_job, explaining
 from demo.view.captions import COLUMNS
 
-GONE = "The server no longer has this race. Run it again."
 # In pixels. A phone shows the number and the next two columns.
 WIDTHS = {"Prompt": 190, "Speed-up": 105, "Contenders": 190, "Alpha": 75, "Text": 90, "Settings": 250, "Models": 250}
 

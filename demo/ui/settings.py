@@ -5,8 +5,9 @@ from typing import Any
 import gradio as gr
 
 from core import UserError
+from core.backends.base import MAX_K
 from core.racing.contenders import CONTENDERS
-from core.settings import MAX_K, PAPER, PAPER_TEMPERATURE, drafter_names
+from core.settings import PAPER, PAPER_TEMPERATURE, drafter_names
 from demo.labels import LABELS
 from demo.server.config import Config
 from demo.server.jobs import RaceRequest

@@ -1,20 +1,28 @@
 """Who is the presenter, and who is logged in."""
 
 import re
+from contextlib import closing
+from dataclasses import replace
 
+import httpx
 import pytest
+from gradio_client import Client
+from gradio_client.exceptions import AppError
 
 from core import UserError
 from demo.cli.serve import print_links
-from demo.server import logins
-from demo.server.config import Config
+from demo.server import access
+from demo.server.access import LOGIN_COOKIE, Access
+from demo.server.config import Config, Limits
 from demo.server.jobs import Visit
-from demo.server.logins import Logins
-from demo.server.quota import Quota
 from tests.proxy import Proxy
 from tests.serving import SECRET, Visitor, free_port, toy_server, wait_until
 
 AUTH = ("ada", "pw")
+
+
+def watch_path_of(config):
+    return replace(config, public_url="/").watch_url
 
 
 def log_in(visitor):
@@ -73,7 +81,7 @@ def test_watch_only_visitors_can_do_nothing_else():
 def test_a_logout_ends_one_session_for_good_and_a_restart_none():
     secrets = {"auth": AUTH, "port": free_port(), "pairs": {}}
     with toy_server(**secrets) as server:
-        presenter, visitor, watch_path = Visitor(server.url, SECRET), Visitor(server.url), server.config.watch_path
+        presenter, visitor, watch_path = Visitor(server.url, SECRET), Visitor(server.url), watch_path_of(server.config)
         log_in(presenter)
         copied = log_in(visitor)
         assert visitor.get("config").status_code == 200
@@ -84,26 +92,43 @@ def test_a_logout_ends_one_session_for_good_and_a_restart_none():
         assert visitor.get("config").status_code == 401
         assert visitor.get(watch_path).status_code == 200 and presenter.is_presenter()
         assert "Scan the QR code again" in visitor.get("watch", headers={"accept": "text/html"}).text
-    assert Config({}, auth=("ada", "new"), presenter_secret=SECRET).watch_path != watch_path
+    assert watch_path_of(Config({}, auth=("ada", "new"), presenter_secret=SECRET)) != watch_path
 
 
 def test_logins_are_bounded_end_with_their_password_and_need_no_writable_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(logins, "SESSIONS", Quota(3))
+    def knows(access, session):
+        return access.is_logged_in({LOGIN_COOKIE: session})
+
+    monkeypatch.setattr(access, "MOST_LOGINS", 3)
     monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path))
     config = Config({}, auth=AUTH, presenter_secret=SECRET)
-    sessions = [Logins(config).begin() for _ in range(5)]
-    assert sum(session in Logins(config) for session in sessions) == 3 and sessions[-1] in Logins(config)
-    assert sessions[-1] not in Logins(Config({}, auth=("ada", "new"), presenter_secret=SECRET))
+    sessions = [Access(config)._begin_session() for _ in range(5)]
+    assert sum(knows(Access(config), session) for session in sessions) == 3 and knows(Access(config), sessions[-1])
+    assert not knows(Access(Config({}, auth=("ada", "new"), presenter_secret=SECRET)), sessions[-1])
 
     (tmp_path / "file").touch()
     monkeypatch.setenv("DRAFTRACE_CACHE", str(tmp_path / "file"))
-    session = (running := Logins(config)).begin()
-    assert session in running and session not in Logins(config)
+    session = (running := Access(config))._begin_session()
+    assert knows(running, session) and not knows(Access(config), session)
+
+
+def test_a_presenters_program_works_behind_a_login():
+    with toy_server(auth=AUTH, limits=Limits(seconds=0.01)) as server:
+        with httpx.Client(base_url=server.url) as session:
+            session.get("/", params={"presenter": SECRET})
+            session.post("/login", data={"username": "ada", "password": "pw"})
+        with closing(Client(server.url, httpx_kwargs={"cookies": session.cookies}, verbose=False)) as client:
+            assert client.predict("x", {"max_new_tokens": 9}, api_name="/race")["identical"]
+        with (
+            closing(Client(server.url, auth=AUTH, verbose=False)) as client,
+            pytest.raises(AppError, match="cut short"),
+        ):
+            client.predict("x", {"max_new_tokens": 9}, api_name="/race")
 
 
 def test_auth_covers_every_route_and_the_watch_token_opens_nothing_else():
     with toy_server(auth=AUTH) as server, Visitor(server.url) as visitor:
-        token = {"token": server.config.watch_token}
+        token = {"token": server.config.token("watch")}
         paths = ["config", "gradio_api/info", "gradio_api/queue/join", "gradio_api/queue/data", "gradio_api/cancel"]
         for path in paths + [f"draftrace/{name}" for name in ("follow", "replay", "plotly.js", "qr.svg")]:
             assert {visitor.request(method, path, params=token).status_code for method in ("GET", "POST")} == {401}

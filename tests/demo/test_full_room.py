@@ -19,7 +19,6 @@ from demo.server.file_worker import MOST_PENDING, FileWorker
 from demo.server.files import Files
 from demo.server.job_queue import JobQueue
 from demo.server.jobs import BusyError, Job, RaceRequest, Visit
-from demo.server.quota import Quota
 from tests.demo.loaders import endlessly_loading_fp16
 from tests.serving import Visitor, toy_server, until_event, wait_until
 from tests.toy import made_up_record
@@ -100,7 +99,7 @@ def test_the_lab_gets_into_a_full_queue_and_the_presenters_race_waits_for_it(ser
 
 
 def test_a_frozen_engine_blocks_no_route_and_is_restarted(server, visit, monkeypatch):
-    presenter, frozen = visit("s3cret"), psutil.Process(server.service.queue.pid)
+    presenter, frozen = visit("s3cret"), psutil.Process(server.service.queue._child.pid)
     frozen.suspend()
     job = experiment(server, "sweep", [f"{number} {'x' * 100_000}" for number in range(4)])  # more than a pipe holds
     assert server.service.queue._running is job and "ready" in presenter.header()
@@ -145,7 +144,7 @@ def test_a_broken_terminal_holds_up_no_race_and_stop_ends_a_duels_conversion():
         return Job(Visit(name), asked, urgent=name == "fp16")
 
     loading, race = job("fp16"), job("plain")
-    with closing(JobQueue(endlessly_loading_fp16, 2, announce)) as running:
+    with closing(JobQueue(endlessly_loading_fp16, 2, announce, None)) as running:
         running.submit(loading)
         wait_until(lambda: loading.events)
         running.submit(race)
@@ -155,7 +154,7 @@ def test_a_broken_terminal_holds_up_no_race_and_stop_ends_a_duels_conversion():
 
 
 def test_visitors_cannot_push_out_the_presenters_files_or_races(monkeypatch):
-    monkeypatch.setattr(files, "FILES", Quota(5))
+    monkeypatch.setattr(files, "MOST_FILES", 5)
     monkeypatch.setattr(history, "MOST_BYTES", 5 * history.LEAST_BYTES)
     store, recent = Files(100), history.History()
 

@@ -134,13 +134,13 @@ def test_a_dead_engine_restarts_and_the_queue_keeps_its_places(server, visit):
     running, waiting = visit().start(**LONG), visit().start("next", max_new_tokens=5)
     until_event(running, "step")
     next(waiting)
-    psutil.Process(server.service.queue.pid).kill()
+    psutil.Process(server.service.queue._child.pid).kill()
     assert "worker process died" in list(running)[-1]["message"]
     assert text_of(list(waiting)[-1]) == expected("next", 5)
 
 
 def test_only_the_presenter_switches_pairs_or_starts_experiments(server, visit):
-    service, visitor, presenter, old = server.service, visit("wrong"), visit("s3cret"), server.service.queue.pid
+    service, visitor, presenter, old = server.service, visit("wrong"), visit("s3cret"), server.service.queue._child.pid
     assert "Only the presenter" in switch(visitor, "other") and "offers only" in switch(presenter, "someone/model")
     with pytest.raises(UserError, match="open the secret link"):
         service.experiment(Visit("visitor"), "sweep", [Prompt("x")], 8)
@@ -237,7 +237,7 @@ def test_a_follow_up_reuses_its_own_visitors_cache_until_they_leave(server, visi
     assert reused(ada) == reused(other) == reused(presenter) == (0, 0)
     assert reused(ada) == (32, 32)
     monkeypatch.setattr(job_queue, "RELOAD_SECONDS", 0)
-    server.service.leave(Visit(ada.tab))
+    server.service.leave(Visit(ada.tab, browser=name))
     wait_until(lambda: Visit(ada.tab, browser=name).owner not in server.service.queue._cached)
     assert reused(ada) == (0, 0) and min(reused(other)) > 0
 

@@ -16,7 +16,9 @@ from demo.server import network
 from demo.server.config import Config
 from demo.server.job_queue import JobQueue
 from demo.server.worker import why_not_loaded
+from tests.cli import draftrace
 from tests.demo.loaders import fail, tell_proxies
+from tests.model_hub import ModelHub
 from tests.proxy import Proxy
 from tests.serving import SECRET, Visitor, free_port, toy_server, wait_until
 
@@ -56,6 +58,16 @@ def test_an_unknown_model_is_explained_to_the_presenter_alone_and_a_bad_address_
         Server(Config({}, host="192.0.2.1"))  # only bound, which fails: nothing is sent
 
 
+def test_a_mistyped_offer_fails_at_the_start(monkeypatch, tmp_path):
+    served = []
+    monkeypatch.setattr("demo.cli.serve._serve", served.append)
+    with ModelHub().replacing_the_real_one(tmp_path / "downloads"):
+        for offer in (f"{tmp_path / 'nowhere'}+none", "quick,me/mistyped+none"):
+            ran = draftrace("--offer", offer)
+            assert ran.code and f"--offer {offer.removeprefix('quick,')}: " in ran.err and not served
+    assert draftrace("--offer", "quick, gpt2").code == 0 and list(served[0].pairs) == ["default", "quick", "gpt2"]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 @pytest.mark.parametrize(
     ("how", "said"),
@@ -67,7 +79,7 @@ def test_an_unknown_model_is_explained_to_the_presenter_alone_and_a_bad_address_
     ],
 )
 def test_a_failed_load_is_blamed_on_memory_only_with_a_sign_of_it(capfd, how, said):
-    with closing(JobQueue(partial(fail, how), 1)) as engine:
+    with closing(JobQueue(partial(fail, how), 1, lambda _: None, None)) as engine:
         wait_until(lambda: engine.status.state == "failed")
     message = for_page(engine.status.message)
     assert said in message and ("memory" in message) == ("--pair quick" in message) == (how == "SIGKILL")

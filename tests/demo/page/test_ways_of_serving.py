@@ -37,6 +37,8 @@ def share_with_auth(projector, _):
         projector.get_by_role("button", name="Login").click()
         assert server.config.watch_url.startswith(tunnel.url)
         yield projector, server.config.watch_url
+        projector.click("#dr-log-out")
+        expect(projector.get_by_label("password")).to_be_visible()
 
 
 @contextmanager
@@ -157,7 +159,7 @@ def test_a_late_phone_joins_where_the_room_is_and_is_told_when_the_engine_dies(p
         phone.goto(room.watch_url)
         expect(phone.locator(".dr-badge")).to_have_text("Live")
         assert shown(phone) >= first_second > 0
-        psutil.Process(room.server.service.queue.pid).kill()
+        psutil.Process(room.server.service.queue._child.pid).kill()
         expect(phone.locator(".dr-status")).to_contain_text("worker process died")
         expect(phone.locator(".dr-status")).to_be_in_viewport()
         expect(phone.locator(".dr-headline")).to_contain_text("broken off")
