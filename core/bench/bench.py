@@ -8,10 +8,9 @@ from typing import Any
 
 from core import machine
 from core.bench.peers import PeerProcess
-from core.bench.study import Study
+from core.bench.study import Study, entrant, peer_lane, run_lanes
 from core.bench.summary import USUAL_DUEL, Trial, summarize
 from core.bench.traffic import Traffic, serve
-from core.bench.trial import entrant, peer_lane, run_lanes
 from core.engine.engine import forget
 from core.errors import Message, UserError
 from core.models.loading import variant

@@ -32,7 +32,6 @@ class SavedTrial(Frozen):
     group: str
     turn: Count = 1
     prompt: str
-    text: str
     speculative: SavedAnswer
 
 
@@ -104,10 +103,8 @@ def differences(a: Saved, b: Saved) -> dict[str, list[str]]:
     """For the prompts, models, settings, machine and versions: each way in which A and B differ."""
     found = {"prompts": list(_of_prompts(a, b))}
     for (kind, ours), theirs in zip(_conditions(a).items(), _conditions(b).values(), strict=True):
-        changed = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-        found[kind] = [
-            f"{name}: {_shown(name, ours[name])} in A, {_shown(name, theirs[name])} in B" for name in changed
-        ]
+        changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+        found[kind] = [f"{key}: {_shown(key, ours[key])} in A, {_shown(key, theirs[key])} in B" for key in changed]
     return found
 
 

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from core.bench.comparison import Cell, Comparison, rounded, span
-from core.bench.study import Chart, Result, Study
-from core.bench.trial import entrant
+from core.bench.study import Chart, Result, Study, entrant
 from core.errors import Message, Setting, UserError
 from core.racing import metrics, noise
 

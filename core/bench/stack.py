@@ -7,8 +7,7 @@ import numpy as np
 
 from core.backends.uncached import Uncached, read_afresh
 from core.bench.comparison import Cell, Comparison, ranked, rounded
-from core.bench.study import Chart, Result, Study, series_of
-from core.bench.trial import entrant
+from core.bench.study import Chart, Result, Study, entrant, series_of
 from core.errors import UserError
 from core.models.loading import load_spec
 from core.models.pair import Pair

@@ -1,6 +1,6 @@
 """What `bench` or an experiment is given, and what an experiment gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -10,15 +10,19 @@ from core.backends.blocks import BLOCK
 from core.bench.comparison import Cell as Cell
 from core.bench.comparison import Comparison
 from core.bench.conditions import Conditions, changed_settings
-from core.bench.trial import Check, entrant, run_lanes
-from core.conversation import Message, as_messages
+from core.conversation import Message, PromptLike, as_messages
 from core.models.pair import Pair
 from core.progress import Progress, Report, silent
 from core.prompts import Prompt
-from core.racing.contenders import BASELINE
-from core.racing.lane import Entrant
-from core.racing.steps import Lane
+from core.racing.contenders import BASELINE, CONTENDERS
+from core.racing.lane import Entrant, open_lanes, read_ahead
+from core.racing.race import take_turns
+from core.racing.steps import Lane, Step, Token
 from core.settings import Settings
+
+TIME_SLICE_SECONDS = 1.0  # nobody watches, so a slice can be long enough for a swap to cost nothing
+
+Check = Callable[[], None]  # called between steps, and raises to stop the work
 
 
 @dataclass(frozen=True)
@@ -143,3 +147,31 @@ class Study:
         except errors.UserError as error:
             self.notes.append(errors.Message(f"Skipped {what} on {prompt.place}. ", error.message))
             return False
+
+
+def run_lanes(
+    prompt: PromptLike,
+    entrants: Mapping[str, Entrant],
+    check: Check = lambda: None,
+    owner: str | None = None,
+    goes_on: bool = False,
+) -> dict[str, Lane]:
+    """If the conversation `goes_on`, the answers are then prefilled into the prefix cache."""
+    with open_lanes(prompt, entrants, owner) as lanes:
+        for _ in take_turns(lanes, TIME_SLICE_SECONDS):
+            check()
+        read_ahead(lanes.values() if goes_on else [])
+        return {name: lane.result() for name, lane in lanes.items()}
+
+
+def entrant(name: str, pair: Pair, settings: Settings) -> Entrant:
+    """A contender at its fastest: one that doesn't speculate runs without exact mode, which pads its passes."""
+    contender = CONTENDERS[name]
+    return Entrant(pair, settings if contender.drafts else settings.but(exact=False), contender)
+
+
+def peer_lane(clocks: list[float]) -> Lane:
+    """Another engine's answer, of which only each token's time is known, in the form that the metrics take."""
+    token = Token(id=0, text="", origin="target")
+    steps = [Step.model_construct(kind="round", clock=clock, tokens=[token]) for clock in clocks]
+    return Lane.model_construct(text="", finish_reason="length", steps=steps)

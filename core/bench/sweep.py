@@ -1,8 +1,7 @@
 """`lab sweep`: the speed-up for each K, drafter and temperature, beside what theory predicts."""
 
 from core.bench.comparison import Cell, Comparison, advise, ranked, rounded
-from core.bench.study import Chart, Result, Study, series_of
-from core.bench.trial import entrant
+from core.bench.study import Chart, Result, Study, entrant, series_of
 from core.errors import Message, Setting
 from core.racing import metrics
 

@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from core.bench.study import Study
-from core.bench.trial import TIME_SLICE_SECONDS, entrant
+from core.bench.study import TIME_SLICE_SECONDS, Study, entrant
 from core.engine.batch import Batch
 from core.engine.engine import engine_of
 from core.prompts import Prompt

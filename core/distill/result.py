@@ -54,23 +54,21 @@ class Distilled:
     skipped: list[str]
 
 
-def conclude(before: DraftFigures, after: DraftFigures, gain: noise.Gain | None) -> str:
+def conclude(before: DraftFigures, after: DraftFigures, gain: noise.Gain) -> str:
     """`gain` is the new draft's speed over the old one's."""
     points = 100 * (after.agreement - before.agreement)
-    changes = f"agreement {points:+.1f} points"
-    if gain:
-        changes += f", speed {gain.ratio - 1:+.0%} (likely {gain.low - 1:+.0%} to {gain.high - 1:+.0%})"
-    is_faster = gain is not None and gain.standing == "faster"
+    speed = f"speed {gain.ratio - 1:+.0%} (likely {gain.low - 1:+.0%} to {gain.high - 1:+.0%})"
+    changes, is_faster = f"agreement {points:+.1f} points, {speed}", gain.standing == "faster"
     if is_faster and points > 0:
         return f"The new draft is better on the held-out prompts: {changes}."
     if is_faster:
         return f"The new draft ran faster, but guesses no better: {changes}. Confirm that with `lab drafts`."
-    if points > 0 and gain and gain.may_be_faster:
+    if points > 0 and gain.may_be_faster:
         return f"The new draft guesses better, but its speed is within noise: {changes}. Settle it with `lab drafts`."
     return f"The new draft is no better than the old one: {changes}. Try more minutes, or more prompts of one kind."
 
 
-def conclude_run(state: dict[str, Any], before: DraftFigures, after: DraftFigures, gain: noise.Gain | None) -> str:
+def conclude_run(state: dict[str, Any], before: DraftFigures, after: DraftFigures, gain: noise.Gain) -> str:
     if not state["seen"]:
         return OUT_OF_TIME
     sentences = [conclude(before, after, gain)]

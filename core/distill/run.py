@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from core import machine
-from core.bench.study import Study
-from core.bench.trial import entrant, run_lanes
+from core.bench.comparison import Comparison
+from core.bench.study import Study, entrant, run_lanes
 from core.distill.result import Distilled, DraftFigures, conclude_run, model_card
 from core.distill.teacher import answer_prompts, load_samples
 from core.distill.upgrade import stored, upgrade
@@ -169,12 +169,8 @@ def _train(
     train, choice = list(chain(*answered[chosen_on:])), list(chain(*answered[:chosen_on]))
     seen, improved = student.train(train, choice or held, workspace, until, report)
 
-    def write(folder: Path) -> None:
-        student.model.save_pretrained(folder)
-        Tokenizer.load(source.folder, spec.trust_remote_code).pretrained.save_pretrained(folder)
-
     facts = {"after": student.agreement(held), "last_seen": seen, "learned": improved or state.get("learned", False)}
-    workspace.save_model(write)
+    workspace.save_model(student.model, Tokenizer.load(source.folder, spec.trust_remote_code).pretrained)
     used = {id(sample): sample for sample in (nth(train, place) for place in range(min(seen, len(train))))}
     sizes = {"seen": seen, "answers": len(used), "tokens": sum(len(sample.answer) for sample in used.values())}
     sizes["trained_on"] = sum(any(id(sample) in used for sample in samples) for samples in answered)
@@ -189,26 +185,19 @@ def _compare(
 ) -> Distilled:
     state, old = workspace.state, load_spec(spec, report)
     new = load_spec(replace(spec, draft=str(workspace.out)), report, target_of=old)
-    entrants = {
-        "plain": entrant("plain", old, settings),
-        "before": entrant("speculative", old, settings),
-        "after": entrant("speculative", new, settings),
-    }
+    lanes = {"plain": ("plain", old), "before": ("speculative", old), "after": ("speculative", new)}
+    entrants = {name: entrant(contender, pair, settings) for name, (contender, pair) in lanes.items()}
     trials = []
     for place, prompt in enumerate(held):
-        if place >= noise.FEWEST_PROMPTS and workspace.seconds > until:
-            break
-        report(Progress("Racing both drafts on the held-out prompts", place / len(held)))
-        trials.append(run_lanes(prompt.messages, entrants))
+        if place < noise.FEWEST_PROMPTS or workspace.seconds <= until:
+            report(Progress("Racing both drafts on the held-out prompts", place / len(held)))
+            trials.append(run_lanes(prompt.messages, entrants))
+    results = {name: Comparison([(trial["plain"], trial[name]) for trial in trials]) for name in ("before", "after")}
     before, after = (
-        DraftFigures(
-            state[name],
-            metrics.tokens_per_pass([trial[name] for trial in trials]),
-            metrics.decode_speedup([(trial["plain"], trial[name]) for trial in trials]),
-        )
-        for name in ("before", "after")
+        DraftFigures(state[name], metrics.tokens_per_pass(each.lanes), each.decode_speedup)
+        for name, each in results.items()
     )
     identical = all(trial["before"].token_ids == trial["after"].token_ids for trial in trials)
-    gain = noise.compare([(trial["before"], trial["after"]) for trial in trials])
+    gain = results["after"].over(results["before"]).gain
     conclusion = conclude_run(state, before, after, gain)
     return Distilled(before, after, len(held), len(trials), identical, conclusion, state["skipped"])

@@ -11,7 +11,7 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -61,7 +61,7 @@ class Workspace:
 
     def note(self, **facts: Any) -> None:
         self.state |= facts | {"seconds": self.seconds}
-        write_whole(self.own / "state.json", lambda file: file.write_text(json.dumps(self.state)))
+        write_whole(self.own / "state.json", lambda file: file.write(json.dumps(self.state).encode()))
 
     def new_work(self) -> None:
         self.drop_work()
@@ -75,11 +75,12 @@ class Workspace:
     def drop_work(self) -> None:
         shutil.rmtree(self._home, ignore_errors=True)
 
-    def save_model(self, write: Callable[[Path], object]) -> None:
+    def save_model(self, *parts: Any) -> None:
         """A kill while it writes leaves an earlier round's draft whole."""
         staging = self.own / "saving"
         shutil.rmtree(staging, ignore_errors=True)
-        write(staging)
+        for part in parts:
+            part.save_pretrained(staging)
         (self.out / "README.md").unlink(missing_ok=True)  # the card of that earlier draft
         for file in staging.iterdir():
             if file.is_dir():
@@ -115,8 +116,9 @@ def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def write_whole(file: Path, write: Callable[[Path], object]) -> None:
+def write_whole(file: Path, write: Callable[[BinaryIO], object]) -> None:
     """A kill leaves the old file or the new one, never part of either."""
     partial = file.with_name(f"{file.name}.partial")
-    write(partial)
+    with partial.open("wb") as stream:
+        write(stream)
     partial.replace(file)

@@ -42,10 +42,6 @@ def deploy(
     """Create or update a Hugging Face Space."""
     from demo.deploy import bundle, models, publish
 
-    if Path(space).is_file():  # the records came first
-        if not records or records[-1].is_file():
-            raise UserError(f"Name the Space too: deploy OWNER/NAME --static {space}")
-        space, records = records[-1].as_posix(), [Path(space), *records[:-1]]
     publish.check_names(space, hardware)
     if records and not static:
         raise UserError("Records go with --static: deploy OWNER/NAME --static race.json")

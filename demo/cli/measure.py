@@ -46,10 +46,8 @@ class Chosen(NamedTuple):
 def prompt_flags(
     prompts: Annotated[Path | None, PromptOption(help="A text, JSON, CSV or Parquet file. By default, ours.")] = None,
     field: FieldFlag = None,
-    limit: Annotated[int | None, PromptOption(help="Use only the first N prompts.")] = None,
+    limit: Annotated[int | None, PromptOption(min=1, help="Use only the first N prompts.")] = None,
 ) -> Chosen:
-    if limit is not None and limit < 1:
-        raise UserError(f"--limit must be 1 or more, not {limit}.")
     if field and not prompts:
         raise UserError("--field names a field of your own file. Give that with --prompts.")
     found = read_and_describe(prompts, field) if prompts else read_prompts(ASSETS / "prompts.jsonl")
@@ -63,7 +61,7 @@ def bench(
     settings: Settings,
     duel: Duel,
     peers: Annotated[str, Option(help="Other engines to time too: genai,transformers.")] = "",
-    concurrency: Annotated[int, Option(help="Requests at once, with continuous batching.")] = 1,
+    concurrency: Annotated[int, Option(min=1, max=MAX_REQUESTS, help="Requests at once, in one batch.")] = 1,
     warm: Annotated[bool, Option("--warm", help="Keep the prefix cache between prompts.")] = False,
     html: HtmlFlag = None,
     quote: QuoteFlag = False,
@@ -71,12 +69,8 @@ def bench(
 ) -> None:
     """Race many prompts, and say whether speculation pays."""
     names = parse_peers(peers)
-    if names and duel.baseline != "plain":
-        raise UserError("Peers are compared with our plain decoder. Leave out --baseline, or --peers.")
-    if not 1 <= concurrency <= MAX_REQUESTS:
-        raise UserError(f"--concurrency must be from 1 to {MAX_REQUESTS}, not {concurrency}.")
-    if names and concurrency > 1:
-        raise UserError("Peers take one request at a time. Leave out --concurrency, or run `lab batch --peers genai`.")
+    if names and (duel.baseline != "plain" or concurrency > 1):
+        raise UserError("Peers race plain decoding, a request at a time. Leave out --baseline and --concurrency.")
     _check_outputs(chosen, quote, html)
     with terminal.showing_progress() as report:
         pair = terminal.load_models(spec, report)

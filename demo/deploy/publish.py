@@ -24,10 +24,8 @@ APP_FILE = re.compile(r"(core|demo|assets)/.+|app\.py|requirements\.txt|index\.h
 POLL_SECONDS = 5.0
 STALE_POLLS = 6  # the stage may still be the last deployment's for this long
 BUILD_SECONDS = 45 * 60
-FAILED = ("BUILD_ERROR", "RUNTIME_ERROR", "CONFIG_ERROR", "NO_APP_FILE")
 PRESENTER_SECRET = "DRAFTRACE_PRESENTER_SECRET"
 SECRETS = (PRESENTER_SECRET, "DRAFTRACE_AUTH", "DRAFTRACE_API_KEY", "HF_TOKEN")
-NOT_RUNNING = ("PAUSED", "STOPPED", "SLEEPING")
 
 
 def check_names(space: str, hardware: str | None) -> None:
@@ -155,23 +153,17 @@ class Publisher:
         return False
 
     def _follow_build(self, space: str) -> None:
-        began, polls, building = time.monotonic(), 0, False
+        self._report(Progress("Waiting for the Space to build"))
         page = f"{self._api.endpoint}/spaces/{space}"
-        while time.monotonic() - began < BUILD_SECONDS:
-            runtime = self._api.get_space_runtime(space)
-            stage = str(getattr(runtime.stage, "value", runtime.stage))
-            self._report(Progress(f"The Space is at the stage {stage}"))
-            settled = stage in ("RUNNING", *FAILED, *NOT_RUNNING)
-            building, polls = building or not settled, polls + 1
-            if settled and (building or polls > STALE_POLLS):
-                if stage == "RUNNING":
-                    return
-                if stage in NOT_RUNNING:
-                    raise UserError(f"The files are uploaded, but the Space is {stage.lower()}. Restart it at {page}")
-                detail = self._hidden(str(runtime.raw.get("errorMessage") or "no reason given"))[-600:]
-                raise UserError(f"The Space failed with {stage}: {detail}\nRead its logs at {page}, then deploy again.")
-            time.sleep(POLL_SECONDS)
-        raise UserError(f"The files are uploaded, but the Space is still building. Follow it at {page}")
+        try:
+            for _ in range(STALE_POLLS):
+                runtime = self._api.wait_for_space(space, timeout=BUILD_SECONDS, poll_interval=POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
+        except TimeoutError:
+            raise UserError(f"The files are uploaded, but the Space is still building. Follow it at {page}") from None
+        if runtime.stage != "RUNNING":
+            detail = self._hidden(str(runtime.raw.get("errorMessage") or "no reason given"))[-600:]
+            raise UserError(f"The files are uploaded, but the Space is at {runtime.raw['stage']}: {detail}\nSee {page}")
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._token, "[token]")

@@ -8,9 +8,8 @@ import pytest
 from core import Settings, UserError, race
 from core.bench import bench
 from core.bench.peers import PeerProcess, Terms, load_peer
-from core.bench.study import Study
+from core.bench.study import Study, peer_lane
 from core.bench.summary import Trial, summarize
-from core.bench.trial import peer_lane
 from core.progress import silent
 from core.prompts import Prompt
 from core.racing import metrics
@@ -94,7 +93,7 @@ def test_a_peer_that_drafts_before_its_first_token_is_also_compared_with_the_pro
 def test_the_baseline_is_timed_without_exact_mode(monkeypatch):
     pair, opened = wordy_pair(), []
     original = pair.target.open
-    monkeypatch.setattr(pair.target, "open", lambda size, exact: opened.append(exact) or original(size, exact))
+    monkeypatch.setattr(pair.target, "open", lambda *given: opened.append(given[1]) or original(*given))
     done = next(bench.trials(study(pair)))
     assert (opened, done.identical) == ([False, True], True)  # the baseline, the challenger
 
@@ -204,7 +203,7 @@ def test_warm_keeps_a_system_message_between_prompts_for_both_sides_alike(concur
         assert_no_block_is_held(pair)
 
 
-@pytest.mark.parametrize("pool", [None, 4 * 32])
+@pytest.mark.parametrize("pool", [None, 4 * 96])
 def test_concurrent_requests_share_passes_and_each_is_timed_from_when_it_was_sent(monkeypatch, pool):
     pair, now = wordy_pair(pool=pool), [0.0]
     monkeypatch.setattr("core.engine.batch.time.perf_counter", lambda: now[0])

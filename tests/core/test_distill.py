@@ -76,6 +76,11 @@ def work_of(out):
     return work
 
 
+def answer_files(out):
+    """With their times, which tell whether one was made again."""
+    return {(file.name, file.stat().st_mtime_ns) for file in work_of(out).glob("*.npz")}
+
+
 def card(out):
     return " ".join((out / "README.md").read_text("utf-8").split())
 
@@ -109,7 +114,9 @@ def test_an_interrupted_run_resumes_and_its_folder_never_tells_a_prompt(out, mon
 
     monkeypatch.setattr(student.Student, "agreement", watched)
     interrupt(out, ": 5 answers")
-    assert interrupt(out, "12 answers seen").first("answering").endswith(": 5 answers")
+    kept = answer_files(out)
+    interrupt(out, "12 answers seen")
+    assert len(kept) >= 5 and kept <= answer_files(out)
     assert_tells_no_prompt(out)
     with pytest.raises(UserError, match="other layers"):
         distill(out, layers=2)
@@ -171,12 +178,16 @@ def as_format_1(out, state):
 
 @pytest.mark.parametrize(
     ("stage", "stopped_at", "goes_on_with"),
-    [("answering", ": 5 answers", "prompts: 5 answers"), ("training", "6 answers seen", "Training: 9 answers seen")],
+    [("answering", ": 5 answers", "answering"), ("training", "6 answers seen", "Training: 9 answers seen")],
 )
 def test_a_run_of_format_1_resumes(out, stage, stopped_at, goes_on_with):
     interrupt(out, stopped_at)
     held = json.loads((out / ".distill/state.json").read_bytes())["held"]
+    kept = answer_files(out)
     as_format_1(out, FORMAT_1[stage])
+    if stage == "answering":
+        interrupt(out, ": 5 answers")
+        assert kept <= answer_files(out)
     result = distill(out, report=(said := Listener()))
     assert goes_on_with in said[0] and "flatters" not in result.conclusion
     assert json.loads((out / ".distill/state.json").read_bytes())["held"] == held == [1, 9]

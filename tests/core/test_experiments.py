@@ -10,8 +10,7 @@ from core.bench import batch, drafts, paper, stack, sweep
 from core.bench.comparison import Comparison
 from core.bench.lab import answer_lengths, run_experiment
 from core.bench.stack import BOTH, ONE, PLAIN
-from core.bench.study import Study
-from core.bench.trial import entrant, peer_lane
+from core.bench.study import Study, entrant, peer_lane
 from core.conversation import Message
 from core.engine.request import Request
 from core.errors import worded

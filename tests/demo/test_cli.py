@@ -98,7 +98,7 @@ def test_prepare_ends_with_a_rehearsal(models):
         (["deploy", "me/race", "--static", "--loop"], "runs no models"),
         (["--offer", "huge"], "No pair is called"),
         (["bench", "--peers", "llama"], "No peer is called"),
-        (["bench", "--limit", "0"], "limit must be"),
+        (["bench", "--limit", "0"], "not in the range"),
         (["lab", "magic"], "No experiment is called"),
         (["replay", "nowhere.json"], "Can't read"),
         (["replay", ROOT / "README.md"], "not JSON"),

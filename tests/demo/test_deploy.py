@@ -37,7 +37,7 @@ def hub(monkeypatch):
     with FakeHub() as hub:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.setattr(publish, "POLL_SECONDS", 0)
+        monkeypatch.setattr(publish, "POLL_SECONDS", 1e-4)
         for name in {*PRESETS["default"][:2], *PRESETS["quick"][:2]}:
             hub.add(name, dict.fromkeys([*NEEDED, "onnx/model.onnx", "pytorch_model.bin"], b""))
         yield hub

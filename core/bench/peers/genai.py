@@ -15,8 +15,7 @@ from openvino_tokenizers import convert_tokenizer
 from core.backends.openvino.openvino_core import runtime_properties
 from core.backends.selfcheck import SAMPLE
 from core.bench.peers import Terms
-from core.bench.study import Study
-from core.bench.trial import peer_lane
+from core.bench.study import Study, peer_lane
 from core.engine.batch import collector_paused
 from core.models.store.prepare import prepare_pair
 from core.progress import Progress, Report
