@@ -16,6 +16,7 @@ from core.errors import Message, UserError
 from core.models.loading import variant
 from core.progress import Progress
 from core.prompts import Prompt
+from core.racing import accuracy
 from core.racing.contenders import CONTENDERS, Duel, why_texts_may_differ
 
 OWNER = "bench"  # in the prefix cache
@@ -27,7 +28,9 @@ def run(study: Study, duel: Duel) -> dict[str, Any]:
     try:
         with closing(trials(study, duel)) as running:
             for trial in running:
-                done.append(trial)
+                lanes = trial.baseline, trial.challenger
+                scored = accuracy.of_lanes(study.pair, trial.prompt.messages, study.settings, lanes)
+                done.append(replace(trial, scored=scored))
     except KeyboardInterrupt:
         begun = sum(trial.turn == 1 for trial in done)
         planned = len(study.conditions.prompts) * max(1, len(study.peers))
@@ -40,7 +43,7 @@ def run(study: Study, duel: Duel) -> dict[str, Any]:
         reason = why_texts_may_differ(CONTENDERS[duel[0]], CONTENDERS[duel[1]], study.settings, study.pair.setup)
         study.notes.append(f"Some texts differ. {reason or 'That should not happen here. Please report it.'}")
     rest = {"concurrency": study.concurrency, "warm": study.warm, "notes": [*dict.fromkeys(study.notes)]}
-    return summarize(done, duel) | study.conditions.as_json() | rest
+    return summarize(done, duel, study.pair.setup.target) | study.conditions.as_json() | rest
 
 
 def trials(study: Study, duel: Duel = USUAL_DUEL) -> Generator[Trial, None, None]:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from core.bench.comparison import Comparison
+from core.models.setup import ModelInfo
 from core.prompts import Prompt
-from core.racing import metrics, noise
+from core.racing import accuracy, metrics, noise
 from core.racing.contenders import CONTENDERS, Duel
 from core.racing.steps import Lane
 
@@ -28,16 +29,23 @@ class Trial:
     peers: dict[str, dict[str, Lane]] = field(default_factory=dict)  # by peer and configuration
     is_repeat: bool = False  # raced again, only to be compared with a further peer
     sent: tuple[float, float] | None = None  # among other requests: each side's clock when it was sent
+    scored: accuracy.Accuracy | None = None  # where the lanes differ in weights or kernels
 
 
-def summarize(trials: list[Trial], duel: Duel = USUAL_DUEL) -> dict[str, Any]:
+def summarize(trials: list[Trial], duel: Duel = USUAL_DUEL, target: ModelInfo | None = None) -> dict[str, Any]:
+    """`target` is the loaded one, on which a lane runs unless it names another."""
     done, groups = [trial for trial in trials if not trial.is_repeat], dict.fromkeys(t.prompt.group for t in trials)
+    overall = _figures(trials) | {"throughput": _throughput(done)}
+    names = _lane_names(
+        duel, [lane.target or target for trial in done[:1] for lane in (trial.baseline, trial.challenger)]
+    )
     return {
         **duel._asdict(),
-        "overall": _figures(trials) | {"throughput": _throughput(done)},
+        "lanes": names,
+        "overall": overall,
         "groups": {name: _figures([trial for trial in trials if trial.prompt.group == name]) for name in groups},
         "trials": list(map(_brief, done)),
-        "conclusion": _judge_speed(_comparison(done), duel) + _judge_accuracy(done),
+        "conclusion": _judge_speed(_comparison(done), duel == USUAL_DUEL, *names) + _judge_accuracy(overall),
     }
 
 
@@ -46,9 +54,22 @@ def _comparison(done: list[Trial]) -> Comparison:
     return Comparison([(trial.baseline, trial.challenger) for trial in done], conversations)
 
 
-def _judge_speed(result: Comparison, duel: Duel) -> str:
-    baseline, challenger = (CONTENDERS[name].label for name in duel)
-    usual, claim = duel == USUAL_DUEL, f"{challenger} is faster than {baseline}"
+def _lane_names(duel: Duel, targets: list[ModelInfo | None]) -> list[str]:
+    """By what differs: the weights, the kernels and the way of decoding."""
+    contenders, models = [CONTENDERS[name] for name in duel], list(filter(None, targets))
+    if len(models) < 2 or models[0] == models[1]:
+        return [each.label for each in contenders]
+    ways = ["speculative" if each.drafts else "plain" if each.cached else "uncached" for each in contenders]
+    return [
+        model.precision.upper()
+        + f" on {model.kernels} kernels" * (models[0].kernels != models[1].kernels)
+        + f" with {way} decoding" * (ways[0] != ways[1])
+        for model, way in zip(models, ways, strict=True)
+    ]
+
+
+def _judge_speed(result: Comparison, usual: bool, baseline: str, challenger: str) -> str:
+    claim = f"{challenger} is faster than {baseline}"
     unknown = "Can't tell" if usual else f"Can't tell whether {claim}"
     if not result.races or not (gain := result.gain).over_prompts:
         return f"{unknown}: it takes at least {noise.FEWEST_PROMPTS} prompts, not counting follow-ups."
@@ -64,11 +85,14 @@ def _judge_speed(result: Comparison, duel: Duel) -> str:
     return ("Speculation doesn't pay" if usual else f"{challenger} is no faster than {baseline}") + f": {figures}."
 
 
-def _judge_accuracy(done: list[Trial]) -> str:
-    if all(trial.baseline.target == trial.challenger.target for trial in done):
+def _judge_accuracy(figures: dict[str, Any]) -> str:
+    if "divergence" not in figures:
         return ""
-    alike = f"{sum(trial.identical for trial in done)} of {len(done)} texts are the same"
-    return f" The lanes differ in weights or kernels, and so in accuracy: {alike}. Don't choose by speed alone."
+    return (
+        " They differ in accuracy too. Along the baseline's text, the challenger has the same top token at "
+        f"{figures['same_top_token']:.1%} of positions, with a mean KL divergence of {figures['divergence']:.2g}, and "
+        f"{figures['identical']} of {figures['prompts']} texts are the same."
+    )
 
 
 def _figures(everything: list[Trial]) -> dict[str, Any]:
@@ -95,6 +119,8 @@ def _figures(everything: list[Trial]) -> dict[str, Any]:
         "python_share": None if any(trial.sent for trial in done) else metrics.ratio(in_python, working),
         "peak_memory_bytes": max((trial.peak_memory for trial in done), default=None),
     }
+    if scores := [trial.scored for trial in done if trial.scored]:
+        figures["divergence"], figures["same_top_token"], _ = accuracy.mean(scores)
     names = dict.fromkeys(name for trial in everything for name in trial.peers)
     peers = {name: _against_peer([trial for trial in everything if name in trial.peers], name) for name in names}
     return figures | ({"peers": peers} if peers else {})

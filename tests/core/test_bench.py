@@ -13,6 +13,7 @@ from core.bench.summary import Trial, summarize
 from core.progress import silent
 from core.prompts import Prompt
 from core.racing import metrics
+from core.racing.accuracy import Accuracy
 from core.racing.contenders import Duel
 from tests.core.test_experiments import needs_genai, study
 from tests.tiny_models import write_model
@@ -106,12 +107,26 @@ def test_texts_that_differ_are_compared_in_exact_mode():
     assert not measured.same_text(done.prompt, (done.baseline, other.speculative))
 
 
-def test_a_verdict_on_two_precisions_recommends_neither_and_says_that_accuracy_differs():
-    quick = replace(trial(1.2), identical=False)
-    fp16 = quick.baseline.model_copy(update={"target": SETUP.target.model_copy(update={"precision": "fp16"})})
-    conclusion = summarize([replace(quick, baseline=fp16)] * 3, Duel("fp16", "plain"))["conclusion"]
-    assert "Plain decoding is faster than" in conclusion and "and so in accuracy: 0 of 3 texts" in conclusion
-    assert "accuracy" not in summarize([trial(1.2)] * 3)["conclusion"]
+@pytest.mark.parametrize(
+    ("duel", "other", "names"),
+    [
+        (("fp16", "plain"), {"precision": "fp16"}, ["FP16", "FP32"]),
+        (("fp16", "lookup"), {"precision": "fp16"}, ["FP16 with plain decoding", "FP32 with speculative decoding"]),
+        (("paper", "speculative"), {"kernels": "fused"}, ["FP32 on fused kernels", "FP32 on standard kernels"]),
+    ],
+)
+def test_a_verdict_on_two_targets_names_what_differs_and_gives_the_accuracy_with_the_speed(duel, other, names):
+    quick = replace(trial(1.2), identical=False, scored=Accuracy(0.083, 0.854, 32))
+    lane = quick.baseline.model_copy(update={"target": SETUP.target.model_copy(update=other)})
+    summary = summarize([replace(quick, baseline=lane)] * 3, Duel(*duel), SETUP.target)
+    assert summary["lanes"] == names and summary["conclusion"].startswith(f"{names[1]} is faster than {names[0]}: ")
+    assert "85.4% of positions, with a mean KL divergence of 0.083, and 0 of 3 texts" in summary["conclusion"]
+    assert [summary["overall"][key] for key in ("divergence", "same_top_token")] == pytest.approx([0.083, 0.854])
+
+
+def test_lanes_on_one_target_are_not_scored():
+    summary = bench.run(study(wordy_pair(), tokens=2), Duel())
+    assert "divergence" not in summary["overall"] and "accuracy" not in summary["conclusion"]
 
 
 def test_only_a_follow_up_is_warm_and_it_writes_what_a_fresh_race_writes():

@@ -70,6 +70,16 @@ def test_bench_races_any_duel_on_conversations(models, tiny_pair, tmp_path):
     assert "Prompt lookup" in saved["conclusion"] and "Uncached decoding" in saved["conclusion"]
 
 
+def test_bench_between_two_precisions_scores_the_challenger(models, tmp_path):
+    flags = ["--baseline", "fp16", "--challenger", "plain", "--limit", 3, "--max-new-tokens", 12]
+    saved = json.loads(draftrace("bench", *flags, *models, "--json", "--html", tmp_path / "a.html").out)
+    assert 0 < saved["overall"]["divergence"] < 0.1 and 0.5 < saved["overall"]["same_top_token"] <= 1
+    assert [name[:4] for name in saved["lanes"]] == ["FP16", "INT8"] and "close call" not in json.dumps(saved)
+    assert "KL divergence" in saved["conclusion"] and saved["conclusion"] in html.unescape(
+        (tmp_path / "a.html").read_text("utf-8")
+    )
+
+
 def test_lab_drafts_ranks_each_with_lookup_and_suggests_no_other(tiny, tiny_pair, monkeypatch, tmp_path):
     page = tmp_path / "report.html"
     monkeypatch.setattr("core.models.store.prepare.suggest_draft", lambda _: ("some/sibling", "it is small"))
