@@ -1,136 +1,192 @@
-"""This checkout against an earlier one, on the default pair. Each decoder has a process, and they take turns.
+"""Decoders against each other, on the default pair: this checkout's, an earlier one's, and llama.cpp's.
 
     git worktree add ../earlier COMMIT
-    python -m scripts.against ../earlier PROMPTS [--limit N] [--busy N]
+    python -m scripts.against PROMPTS --earlier ../earlier --decoders default,earlier
+    python -m scripts.against PROMPTS --llama-cpp BIN --gguf FOLDER --decoders int4,llama,llama-lookup
 
+Each decoder has a process. They are interleaved on each prompt, from a shuffled order, so that drift favours none.
+Texts differ between weights, so whole answers are compared at the shorter one's length. Memory is resident memory.
 With --busy, the first N prompts are then answered again while another process keeps one core busy.
-A prompt's prediction goes to each decoder that can take one, except `unpredicted`.
 """
 
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[1]
-TURN_SECONDS = 1.0
+SLICE_SECONDS = 1.0
+FUSED, INT4 = {"kernels": "fused"}, {"kernels": "fused", "precision": "int4"}
+ALONE, PLAIN = {"draft": "none"}, {"drafter": "none", "exact": False}
 DECODERS = {  # the keywords of load_pair, and of stream
-    "earlier": ({}, {}),
     "default": ({}, {}),
-    "plain": ({"draft": "none"}, {"drafter": "none", "exact": False}),
     "unpredicted": ({}, {"prediction": ""}),
-    "fused": ({"kernels": "fused"}, {}),
+    "fused": (FUSED, {}),
+    "int4": (INT4, {}),
+    "plain": (ALONE, PLAIN),
+    "plain-fused": (FUSED | ALONE, PLAIN),
+    "plain-int4": (INT4 | ALONE, PLAIN),
+    "earlier": ({}, {}),
+    "earlier-fused": (FUSED, {}),
 }
+REFERENCES = ("plain", "earlier", "llama")  # by how a name begins; the others are compared with each of these
 
 
-def serve(name, tokens):
-    """In a child, whose `core` is its checkout's. It uses only what the manual shows."""
-    from core import Settings, load_pair, machine, stream
+def serve(name, pair_name):
+    """In a child, whose `core` is its checkout's."""
+    from core import load_pair, stream
 
-    options, settings = DECODERS[name]
-    pair = load_pair(check_memory=False, **options)
-    print("null", flush=True)
+    options, own = DECODERS[name]
+    pair = load_pair(pair_name, check_memory=False, **options)
+    list(stream(pair, "Count to ten.", owner=None, max_new_tokens=8, **own))  # a warm-up
+    print(json.dumps(f"{pair.setup.target.precision} on {pair.setup.target.kernels} kernels"), flush=True)
     for line in sys.stdin:
-        if asked := json.loads(line):
-            prompt, prediction = asked
-            predicted = {"prediction": prediction} if "prediction" in Settings.model_fields else {}
-            pieces = stream(pair, prompt, owner=None, max_new_tokens=tokens, **predicted | settings)
-            state = {"text": "", "clock": 0.0, "first": None, "ended": False}
-        until = state["clock"] + TURN_SECONDS
+        if request := json.loads(line):
+            pieces = stream(pair, request.pop("prompt"), owner=None, **request | own)
+            state = {"text": "", "clock": 0.0, "ended": False}
+        until = state["clock"] + SLICE_SECONDS
         while state["clock"] < until and not state["ended"]:
             began, piece = time.perf_counter(), next(pieces, None)
             state["clock"] += time.perf_counter() - began
-            state |= {"text": state["text"] + (piece or ""), "first": state["first"] or state["clock"]}
-            state["ended"] = piece is None
-        result = getattr(pieces, "result", None)
-        print(
-            json.dumps(state | {"tokens": result and len(result.token_ids), "memory": machine.peak_memory()}),
-            flush=True,
-        )
+            if "first" not in state:  # a pass can yield several tokens, and decode speed counts only later ones
+                state |= {"first": state["clock"], "at_first": max(1, len(pair.tokenizer.encode(piece or "")))}
+            state |= {"text": state["text"] + (piece or ""), "ended": piece is None}
+        print(json.dumps(state | {"tokens": pieces.result and len(pieces.result.token_ids)}), flush=True)
 
 
-def start(name, checkout, tokens):
-    command = [sys.executable, "-P", __file__, "--serve", name, str(tokens)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    child = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(checkout)}, **pipes)
-    assert child.stdout.readline(), f"{name} did not load"
-    return child
+class Checkout:
+    """One of Draftrace's decoders."""
+
+    def __init__(self, name, given):
+        env = {"PYTHONPATH": str(ROOT)}
+        if name.startswith("earlier"):
+            env = {"PYTHONPATH": str(given.earlier.resolve())}
+            env |= {"DRAFTRACE_CACHE": str(given.earlier_cache)} if given.earlier_cache else {}
+        command = [sys.executable, "-P", __file__, "--serve", name, given.pair]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(command, env=os.environ | env, **pipes)
+        self.about = json.loads(self.process.stdout.readline() or sys.exit(f"{name} did not load."))
+
+    def advance(self, request):
+        """Begin this request, or with None go on, for one slice of time."""
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def close(self):
+        self.process.communicate()
 
 
-def answer(children, prompt):
-    states = {}
-    while waiting := [name for name in children if not states.get(name, {}).get("ended")]:
+def start(stack, given):
+    from scripts.llama_cpp import LlamaServer
+
+    decoders = {}
+    for name in given.decoders.split(","):
+        decoders[name] = stack.enter_context(closing((Checkout if name in DECODERS else LlamaServer)(name, given)))
+        print(f"{name}: {decoders[name].about}", flush=True)
+    return decoders
+
+
+def answer(decoders, request):
+    """Whichever has had the least time goes next."""
+    names, states = random.Random(request["prompt"]).sample(list(decoders), len(decoders)), {}
+    while waiting := [name for name in names if not states.get(name, {}).get("ended")]:
         name = min(waiting, key=lambda name: states.get(name, {}).get("clock", 0))
-        print(json.dumps(None if name in states else prompt), file=children[name].stdin, flush=True)
-        states[name] = json.loads(children[name].stdout.readline())
-    return states
+        states[name] = decoders[name].advance(None if name in states else request)
+        states[name]["memory"] = psutil.Process(decoders[name].process.pid).memory_info().rss
+    print({name: f"{states[name]['tokens']} in {states[name]['clock']:.1f} s" for name in decoders}, file=sys.stderr)
+    return {name: states[name] for name in decoders}
+
+
+def decode_rate(rows, name):
+    answers = [row[name] for row in rows]
+    tokens = sum(each["tokens"] - each["at_first"] for each in answers)
+    return tokens / sum(each["clock"] - each["first"] for each in answers)
+
+
+def seconds_for(state, tokens):
+    share = (tokens - state["at_first"]) / max(1, state["tokens"] - state["at_first"])
+    return state["first"] + max(0, share) * (state["clock"] - state["first"])
+
+
+def compare(rows, name, other):
+    from core.racing import noise
+
+    def whole_answers(some):
+        lengths = [(row, min(row[name]["tokens"], row[other]["tokens"])) for row in some]
+        theirs, ours = (sum(seconds_for(row[each], tokens) for row, tokens in lengths) for each in (other, name))
+        return theirs / ours
+
+    figures = {
+        "decode": lambda some: decode_rate(some, name) / decode_rate(some, other),
+        "whole answers": whole_answers,
+        "prefill": lambda some: sum(row[other]["first"] for row in some) / sum(row[name]["first"] for row in some),
+    }
+    said = []
+    for what, figure in figures.items():
+        spread, ratio = noise.jackknife(rows, figure, [row[other]["clock"] for row in rows]), figure(rows)
+        said.append(f"{what} {ratio:.2f}" + (f" ({ratio / spread:.2f}–{ratio * spread:.2f})" if spread else ""))
+    same = sum(row[name]["text"] == row[other]["text"] for row in rows)
+    return f"{name} over {other}: {', '.join(said)}; the same text on {same}"
 
 
 def report(group, rows):
-    from core.racing import noise
-
-    def rate(some, name):
-        return sum(row[name]["tokens"] - 1 for row in some) / sum(
-            row[name]["clock"] - row[name]["first"] for row in some
-        )
-
-    def ratio(name, other):
-        def figure(some):
-            return rate(some, name) / rate(some, other)
-
-        spread = noise.jackknife(rows, figure, [row[other]["tokens"] for row in rows]) if len(rows) > 2 else None
-        interval = f" ({figure(rows) / spread:.2f}–{figure(rows) * spread:.2f})" if spread else ""
-        return f"{name}/{other} {figure(rows):.2f}{interval}"
-
     names = list(rows[0])
-    print(f"{group}, {len(rows)} prompts")
+    print(f"\n{group}, {len(rows)} prompts")
     for name in names:
-        first, whole = (sum(row[name][key] for row in rows) / len(rows) for key in ("first", "clock"))
+        first, whole, tokens = (sum(row[name][key] for row in rows) / len(rows) for key in ("first", "clock", "tokens"))
         print(
-            f"  {name}: {rate(rows, name):.1f} tokens a second, first token {first:.2f} s, answer {whole:.1f} s, "
-            f"peak memory {rows[-1][name]['memory'] / 1e9:.1f} GB"
+            f"  {name}: {decode_rate(rows, name):.1f} tokens a second, first token {first:.2f} s, {tokens:.0f} tokens "
+            f"in {whole:.1f} s, memory {max(row[name]['memory'] for row in rows) / 1e9:.1f} GB"
         )
-    ratios = [("default", "earlier"), ("default", "plain"), ("unpredicted", "earlier"), ("fused", "earlier")]
-    print("  " + "; ".join(ratio(*pair) for pair in ratios if set(pair) <= set(names)), flush=True)
+    references = [name for name in names if name.startswith(REFERENCES)]
+    for name in (name for name in names if name not in references):
+        print(*(f"  {compare(rows, name, other)}" for other in references), sep="\n", flush=True)
+
+
+def options(about, decoders, tokens):
+    from scripts.llama_cpp import MODES
+
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--decoders", default=decoders, help=f"some of {', '.join([*DECODERS, *MODES])}")
+    parser.add_argument("--pair", default="default")
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--max-new-tokens", type=int, default=tokens)
+    parser.add_argument("--earlier", type=Path, help="an earlier checkout")
+    parser.add_argument("--earlier-cache", type=Path, help="a cache of its own for it")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-server")
+    parser.add_argument("--gguf", type=Path, help="the folder that scripts.llama_cpp filled")
+    return parser
 
 
 def main():
     from core.prompts import read_prompts
 
-    parser = argparse.ArgumentParser()
-    parser.add_argument("earlier", type=Path)
+    parser = options(__doc__, "default,earlier", tokens=128)
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("--limit", type=int)
-    parser.add_argument("--max-new-tokens", type=int, default=128)
-    parser.add_argument("--also", default="plain,fused", help="decoders besides earlier and default")
     parser.add_argument("--busy", type=int, default=0)
     given, groups = parser.parse_args(), defaultdict(list)
+    prompts = read_prompts(given.prompts)[: given.limit]
     with ExitStack() as stack:
-        children = {}
-        for name in ["earlier", "default", *filter(None, given.also.split(","))]:
-            checkout = given.earlier.resolve() if name == "earlier" else ROOT
-            children[name] = stack.enter_context(start(name, checkout, given.max_new_tokens))
-        prompts = read_prompts(given.prompts)[: given.limit]
+        decoders = start(stack, given)
         for place, prompt in enumerate(prompts + prompts[: given.busy]):
             if place == len(prompts):
                 stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
-                children.pop("plain", None)
-            row = answer(children, [prompt.text, prompt.prediction])
-            print(prompt.group, {name: round(state["clock"], 1) for name, state in row.items()}, file=sys.stderr)
-            if row["earlier"]["text"] != row["default"]["text"]:
-                print(f"Left out, since the texts differ: the prompt on {prompt.place}.")
-                continue
-            row["earlier"]["tokens"] = row["default"]["tokens"]  # an early `stream` didn't tell
+            request = {"prompt": prompt.text, "prediction": prompt.prediction, "max_new_tokens": given.max_new_tokens}
+            row = answer(decoders, request)
             for group in (prompt.group, "~overall") if place < len(prompts) else ["~with a busy core"]:
                 groups[group].append(row)
     for group, rows in sorted(groups.items()):
-        report(group.strip("~"), rows)
+        if len(rows) > 1 or group.startswith("~"):
+            report(group.strip("~"), rows)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[2], int(sys.argv[3])) if sys.argv[1] == "--serve" else main()
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()
