@@ -67,6 +67,8 @@ def _is_request(fields: list[Field]) -> bool:
 def _in_a_request(field: Field) -> Field:
     if field.name == "input" and is_conversation(field.value):
         return field._replace(name="messages")
+    if field.name == "text" and isinstance(field.value, dict) and isinstance(wanted := field.value.get("format"), dict):
+        return field._replace(name="response_format", value={"type": wanted.get("type"), "json_schema": wanted})
     if field.name in ("text", "options") and isinstance(field.value, dict) and any(len(key) > 1 for key in field.value):
         return field._replace(name="metadata")  # how to answer: a format, a temperature
     return field._replace(name=names.IN_A_REQUEST.get(field.name, field.name))

@@ -37,27 +37,33 @@ class PromptFile:
     note: str  # the fields and encoding that were read, what was left out, and the first prompt: plain text
 
     @classmethod
-    def read(cls, file: Path, field: str | None = None) -> Self:
-        return cls.parse(_content(file, "a .txt, .jsonl, .json, .csv or .parquet file of prompts"), file.name, field)
+    def read(cls, file: Path, field: str | None = None, every_row: bool = False) -> Self:
+        content = _content(file, "a .txt, .jsonl, .json, .csv or .parquet file of prompts")
+        return cls.parse(content, file.name, field, every_row)
 
     @classmethod
-    def parse(cls, content: bytes, name: str, field: str | None = None) -> Self:
-        """`field` names the field that holds the prompt, or several, with commas between them."""
-        reader = Reader(field)
+    def parse(cls, content: bytes, name: str, field: str | None = None, every_row: bool = False) -> Self:
+        """`field` names the field that holds the prompt, or several, with commas between them.
+
+        With `every_row`, a row that is skipped or faulty stays among the prompts, with its `problem`.
+        """
+        reader = Reader(field, every_row)
         try:
             rows, saved_as = _rows(_unpacked(content), name, reader)
             rows = list(islice(rows, MAX_ROWS + 1))  # counted before the slower work on each
             if len(rows) > MAX_ROWS:
                 raise FileError(TOO_LARGE)
             rows = list(_within_limits(each for row in rows for each in reader.split(row)))
-            prompts = list(filter(None, map(reader.prompt, rows)))
+            found = list(map(reader.prompt, rows))
+            if not (prompts := [prompt for prompt in found if not prompt.problem]) and reader.errors:
+                raise reader.errors[0]
         except FileError as error:
             raise UserError(name, error.message) from None
         if not prompts and reader.skipped.keys() - {BLANK}:
             raise UserError(f"{name} holds no prompts of text alone. {_skipped(reader)} Remove those parts.")
         if not prompts:
             raise UserError(f"{name} holds no prompts. Write one on each line.")
-        return cls(prompts, _note(f"{name} ({saved_as})", prompts, reader))
+        return cls(found if every_row else prompts, _note(f"{name} ({saved_as})", prompts, reader))
 
 
 def read_prompts(file: Path) -> list[Prompt]:
@@ -141,6 +147,8 @@ def _note(file: str, prompts: list[Prompt], reader: Reader) -> str:
     source += f", grouped by {_listed(reader.grouped_by)}" if reader.grouped_by else ""
     source += f", with predictions from {_listed(reader.predicted_by)}" if reader.predicted_by else ""
     sentences = [f"Read {len(prompts):,} prompt{'s' * (len(prompts) > 1)} in {file}, {source}."]
+    if reader.every_row and reader.carried:
+        sentences.append(f"Rows keep their own {_listed(reader.carried)}.")
     if reader.unread:
         sentences.append(f"Not read: {_listed(reader.unread)}.")
     if reader.skipped:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -27,6 +28,13 @@ PARQUET_BATCH = 16  # few, since one repeated value can unpack to any size
 
 class Cell(str):
     """A table's text, which may spell out a list in JSON."""
+
+
+class Named(dict[str, Any]):
+    """An object, with its names as `field_name` spells them."""
+
+    __slots__ = ("written",)
+    written: list[tuple[str, Any]]
 
 
 class HeaderRow(NamedTuple):
@@ -177,9 +185,22 @@ def parquet_rows(content: bytes, limit: int, too_large: FileError) -> Iterator[R
         ) from None
 
 
-def _named(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for name, value in fields:
+def _named(fields: Iterable[tuple[str, Any]]) -> Named:
+    named = Named()
+    named.written = list(fields)
+    for name, value in named.written:
         name = field_name(name)
         named[name] = TWICE if name in named else value
     return named
+
+
+def as_written(value: Any) -> Any:
+    """With its names as the file spells them, as a JSON Schema needs. A table's cell may hold JSON."""
+    if isinstance(value, dict):
+        return {name: as_written(each) for name, each in (value.written if isinstance(value, Named) else value.items())}
+    if isinstance(value, Cell):
+        with suppress(ValueError):
+            return as_written(json.loads(value))
+        return str(value)
+    is_whole = isinstance(value, float) and value.is_integer()  # a column with gaps holds its whole numbers so
+    return list(map(as_written, value)) if isinstance(value, list) else int(value) if is_whole else value

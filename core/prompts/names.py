@@ -19,7 +19,14 @@ SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "sy
 HISTORY = ("history", "chat_history")
 PREDICTIONS = ("prediction", "prediction.content", "predicted_output")  # the second is OpenAI's
 GROUPS = ("group", "category")
-KNOWN = frozenset((*ASKING, *MATERIAL, *SYSTEM, *HISTORY))
+IDS = ("custom_id", "id")
+# How a row asks to be answered, in each vendor's spelling, with OpenAI's name for it.
+DECODING = {name: name for name in ("max_tokens", "max_completion_tokens", "response_format", "stop", "seed")}
+DECODING |= {name: name for name in ("temperature", "top_p", "top_k", "min_p", "logit_bias")}
+DECODING |= {f"{name}_penalty": f"{name}_penalty" for name in ("frequency", "presence", "repetition")}
+DECODING |= dict.fromkeys(("max_new_tokens", "max_output_tokens", "maxoutputtokens"), "max_tokens")
+DECODING |= {"stop_sequences": "stop", "stopsequences": "stop", "topp": "top_p", "topk": "top_k"}
+KNOWN = frozenset((*ASKING, *MATERIAL, *SYSTEM, *HISTORY, *DECODING))
 
 # Lists with a prompt for each item, even beside an instruction.
 LISTS = ("prompts", "questions", "queries", "inputs", "texts", "instances", "instructions")

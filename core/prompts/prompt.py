@@ -1,6 +1,6 @@
 """One prompt of a file, and the row that it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from core.conversation import Message
@@ -19,6 +19,9 @@ class Prompt:
     follow_ups: tuple[str, ...] = ()  # user turns to ask after each answer, as MT-Bench has them
     counted_in: str = "line"  # what `line` counts: a JSON list has items, and a Parquet file rows
     prediction: str = ""  # of the answer to `text`
+    id: str | int | None = None  # the row's own
+    request: dict[str, Any] = field(default_factory=dict, hash=False)  # its own decoding fields, by OpenAI's names
+    problem: str = ""  # why the row has no prompt, where every row was asked for
 
     def __post_init__(self) -> None:
         if not self.messages:

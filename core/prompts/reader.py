@@ -1,17 +1,20 @@
 """Prompts from rows, and an account of what was read and what was left."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from core import errors
 from core.conversation import Message
 from core.decoding.settings import DecodingSettings
 from core.errors import UserError
 from core.prompts import names
 from core.prompts.fields import Field, flatten
-from core.prompts.formats import TWICE, field_name, is_conversation
+from core.prompts.formats import TWICE, as_written, field_name, is_conversation
 from core.prompts.parts import named_parts, recognized_parts
 from core.prompts.prompt import NO_GROUP, FileError, Prompt, Row
 from core.prompts.turns import NotTextError, as_history, as_text, as_turns, filled, list_in_cell
@@ -20,13 +23,15 @@ BLANK = "without a prompt"
 
 
 class Reader:
-    def __init__(self, field: str | None) -> None:
+    def __init__(self, field: str | None, every_row: bool) -> None:
+        self.every_row, self.errors = every_row, list[FileError]()
         self.chosen = [field_name(name) for name in (field or "").split(",") if name.strip()]
         self.dropped_answers = False
         self.skipped: dict[str, list[str]] = defaultdict(list)  # the places, by the reason
         self.read: dict[str, None] = {}  # ordered sets of paths
         self.grouped_by: dict[str, None] = {}
         self.predicted_by: dict[str, None] = {}
+        self.carried: dict[str, None] = {}  # ids and decoding fields, which only answering uses
         self._seen: dict[str, None] = {}
         self._groups: dict[str, str] = {}
 
@@ -38,7 +43,8 @@ class Reader:
 
     @property
     def unread(self) -> list[str]:
-        return [path for path in self._seen if path and path not in self.read | self.grouped_by | self.predicted_by]
+        used = self.read | self.grouped_by | self.predicted_by | (self.carried if self.every_row else {})
+        return [path for path in self._seen if path and path not in used]
 
     def split(self, row: Row) -> Iterator[Row]:
         """A row of fields for each prompt that `row` holds."""
@@ -50,23 +56,51 @@ class Reader:
         except (UserError, RecursionError) as error:
             raise _placed(error, row) from None
 
-    def prompt(self, row: Row) -> Prompt | None:
-        """Takes a row that `split` gave. None if it is skipped."""
+    def prompt(self, row: Row) -> Prompt:
+        """Takes a row that `split` gave. One that is skipped has a `problem`."""
         fields: list[Field] = row.value
         self._seen.update((field.path, None) for field in fields if filled(field.value))
+        blank = Prompt("", line=row.number, counted_in=row.counted_in, id=self._id(fields))
         try:
             parts = fields and (named_parts(fields, self.chosen) if self.chosen else recognized_parts(fields))
             messages, follow_ups = self._conversation(parts)
-            group, prediction = self._group(fields), self._prediction([each for each in fields if each not in parts])
+            others = [each for each in fields if each not in parts]
+            more: dict[str, Any] = {
+                "group": self._group(fields),
+                "prediction": self._prediction(others),
+                "request": self._request(others),
+            }
+            if messages:
+                return replace(
+                    blank, text=messages[-1].content, messages=tuple(messages), follow_ups=follow_ups, **more
+                )
+            why = BLANK
         except NotTextError as needs:
-            self.skipped[f"with {needs}"].append(row.place)
-            return None
+            why = f"with {needs}"
         except (UserError, RecursionError) as error:
-            raise _placed(error, row) from None
-        if not messages:
-            self.skipped[BLANK].append(row.place)
-            return None
-        return Prompt(messages[-1].content, group, row.number, tuple(messages), follow_ups, row.counted_in, prediction)
+            self.errors.append(_placed(error, row))
+            if not self.every_row:
+                raise self.errors[0] from None
+            self.skipped["that can't be read"].append(row.place)
+            return replace(blank, problem=errors.Message("The file", self.errors[-1].message))
+        self.skipped[why].append(row.place)
+        return replace(blank, problem=f"The file, {row.place}: a row {why} can't be answered.")
+
+    def _id(self, fields: list[Field]) -> str | int | None:
+        for field in (field for name in names.IDS for field in fields if field.name == name and filled(field.value)):
+            self.carried[field.path] = None
+            return field.value if type(field.value) is int else str(field.value)
+        return None
+
+    def _request(self, fields: list[Field]) -> dict[str, Any]:
+        request = {}
+        for field in fields:
+            name = names.DECODING.get(re.sub(r"^generation_?config\.", "", field.name))
+            if name and field.value not in (None, "") and field.value == field.value:  # pandas writes a gap as NaN
+                self.carried[field.path] = None
+                is_text = name == "stop" and isinstance(field.value, str) and not field.value.startswith("[")
+                request[name] = str(field.value) if is_text else as_written(_value(field))
+        return request
 
     def _conversation(self, parts: list[Field]) -> tuple[list[Message], tuple[str, ...]]:
         self.read.update((part.path, None) for part in parts if part.path)

@@ -8,18 +8,22 @@ import typer
 from typer.core import TyperGroup
 
 from core.errors import Message, UserError
-from demo.cli import INTERRUPTED, terminal
+from demo.cli import INTERRUPTED, VERSION, terminal
 from demo.cli.api import api
 from demo.cli.deploy import deploy
 from demo.cli.distill import distill
 from demo.cli.measure import bench, compare, lab
 from demo.cli.race import cache, prepare, race
+from demo.cli.run import run
 from demo.cli.serve import replay, serve
 
 
 class ServesByDefault(TyperGroup):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and (not args[0].startswith("-") or args[0] in ("--help", "--version")):
+        if "--version" in args[:2]:
+            terminal.say(f"draftrace {VERSION}")
+            ctx.exit()
+        if args and (not args[0].startswith("-") or args[0] == "--help"):
             return super().parse_args(ctx, args)
         _, rest, _ = self.commands["serve"].make_parser(ctx).parse_args(list(args))
         if rest and rest[0] in self.commands:
@@ -29,14 +33,15 @@ class ServesByDefault(TyperGroup):
 
 ABOUT = """Draftrace races plain against speculative decoding, and serves the faster decoder.
 
-With no command it runs `serve`, so `draftrace --share` works. `draftrace COMMAND --help` lists a command's flags.
+With no command it runs `serve`, so `draftrace --share` works. `draftrace COMMAND --help` lists a command's flags,
+and `draftrace --version` gives the version.
 """
 app = typer.Typer(cls=ServesByDefault, help=ABOUT, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, race, api, prepare, replay, bench, compare, lab, distill, deploy, cache):
+for command in (serve, race, run, api, prepare, replay, bench, compare, lab, distill, deploy, cache):
     app.command()(command)
 
 
-def run() -> None:
+def execute() -> None:
     interrupted = False
 
     def interrupt(*_: object) -> None:

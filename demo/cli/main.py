@@ -11,10 +11,10 @@ from demo.cli import INTERRUPTED
 def main() -> None:
     # Raised inside an import, a KeyboardInterrupt is often lost, or comes out as some library's ImportError.
     usual = signal.signal(signal.SIGINT, _leave_at_once)
-    from demo.cli.commands import run
+    from demo.cli.commands import execute
 
     signal.signal(signal.SIGINT, usual)
-    run()
+    execute()
 
 
 def _leave_at_once(*_: object) -> None:

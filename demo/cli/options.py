@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from typer import Option
 from core import Settings, UserError
 from core.decoding.settings import unescape_stop
 from core.models.spec import AUTO_DRAFT, DRAFT_KERNELS, KERNELS, PRESETS, PairSpec, choose_models
+from core.progress import size_text
 from core.prompts import Prompt, PromptFile, read_text
 from core.racing.contenders import BASELINE, CHALLENGER, CONTENDERS, Duel, contender
 from core.settings import drafter_names
@@ -20,6 +22,7 @@ from demo.cli import terminal
 from demo.flags import as_variable
 
 SPEC, DEFAULT = PairSpec(), Settings()
+INPUT_BYTES = 64_000_000  # more than any context holds
 Command = Callable[..., None]
 
 
@@ -60,6 +63,9 @@ def model_flags(
     return spec
 
 
+fast_model_flags = functools.partial(model_flags, kernels="fused")  # for commands that only answer, and race nothing
+
+
 def decoding_flags(
     max_new_tokens: Annotated[
         int, flag("max-new-tokens", "Decoding", "The most tokens to generate.")
@@ -94,7 +100,8 @@ def decoding_flags(
         prediction = read_text(prediction_file)
     values = dict(locals())
     del values["prediction_file"]
-    return Settings.parse(exact=not values.pop("no_exact"), **values)
+    settings = Settings.parse(exact=not values.pop("no_exact"), **values)
+    return settings
 
 
 def duel_flags(
@@ -106,6 +113,14 @@ def duel_flags(
 
 PromptOption, OutputOption = (functools.partial(Option, rich_help_panel=name) for name in ("Prompts", "Output"))
 FieldFlag = Annotated[str | None, PromptOption(help="The file's field that holds the prompt; A,B joins several.")]
+
+
+def read_prompt(typed: str) -> str:
+    if typed != "-":
+        return typed
+    if len(content := sys.stdin.buffer.read(INPUT_BYTES + 1)) > INPUT_BYTES:
+        raise UserError(f"Standard input is larger than {size_text(INPUT_BYTES)}. Shorten the prompt.")
+    return content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
 def read_and_describe(file: Path, field: str | None) -> list[Prompt]:

@@ -1,6 +1,5 @@
 """The `race`, `prepare` and `cache` commands."""
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +17,7 @@ from core.progress import Progress, Report, size_text
 from core.racing import metrics
 from core.racing.contenders import Duel
 from demo.cli import terminal
-from demo.cli.options import JsonFlag, decoding_flags, duel_flags, model_flags, with_flags
+from demo.cli.options import JsonFlag, decoding_flags, duel_flags, model_flags, read_prompt, with_flags
 from demo.view import captions, wording
 from demo.view.events import lane_table
 from demo.view.verdict import verdict
@@ -26,7 +25,6 @@ from demo.view.verdict import verdict
 REHEARSAL = "A train travels 120 km in 2 hours, then 90 km in 1 hour. What is its average speed? Think step by step."
 BROWSER_MEMORY = 1.5e9  # a browser with the page and a slide show, roughly
 MESSAGES_BYTES = 8_000_000
-INPUT_BYTES = 64_000_000  # more than any context holds
 STYLES = {"target": "", "model": "blue", "lookup": "green", "correction": "bold red", "bonus": "magenta"}
 
 
@@ -42,11 +40,7 @@ def race(
     """Run one race in the terminal."""
     if (prompt is None) == (messages is None):
         raise UserError('Give either a prompt, as in race "Why is the sky blue?", or --messages FILE.')
-    if prompt == "-":
-        if len(content := sys.stdin.buffer.read(INPUT_BYTES + 1)) > INPUT_BYTES:
-            raise UserError(f"Standard input is larger than {size_text(INPUT_BYTES)}. Shorten the prompt.")
-        prompt = content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
-    conversation = _read_messages(messages) if messages else as_messages(prompt or "", None, settings.raw)
+    conversation = _read_messages(messages) if messages else as_messages(read_prompt(prompt or ""), None, settings.raw)
     with terminal.showing_progress() as report:
         pair = terminal.load_models(spec, report)
         record = _run(pair, conversation, settings, duel, report)

@@ -147,13 +147,13 @@ def load_models(spec: PairSpec, report: Report, suggest_draft: bool = True) -> P
 
 
 def write_file(file: Path, content: str) -> None:
-    with _writing(file):
+    with writing(file):
         file.write_text(content, encoding="utf-8", errors="replace", newline="")
 
 
 def check_writable(file: Path) -> None:
     """Before minutes are spent on what will go into it. It is left as it was."""
-    with _writing(file):
+    with writing(file):
         is_new = not file.exists()
         file.open("a").close()
         if is_new:
@@ -161,7 +161,7 @@ def check_writable(file: Path) -> None:
 
 
 @contextmanager
-def _writing(file: Path) -> Iterator[None]:
+def writing(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -89,6 +89,7 @@ def write_app(folder: Path, spec: PairSpec, page: Page, preloads: list[str]) -> 
     for number, example in enumerate(page.examples or [], 1):
         turns = " / ".join(map(_short, [*(turn.content for turn in example.messages), *example.follow_ups]))
         turns += f", with its prediction: {_short(example.prediction)}" if example.prediction else ""
+        turns += f", with its {', '.join(example.request)}" if example.request else ""
         contents.append(f"Your example {number}, whole: {turns}")
     return contents
 
@@ -120,7 +121,7 @@ def _json_line(example: Prompt) -> str:
         fields["messages"] = messages
     if example.prediction:
         fields["prediction"] = example.prediction
-    return json.dumps(fields) + "\n"
+    return json.dumps(fields | example.request) + "\n"
 
 
 def variables(spec: PairSpec, page: Page) -> dict[str, str]:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
 
 import gradio as gr
@@ -11,8 +12,7 @@ from core import Record, Settings, UserError, race
 from core.errors import Message, Setting
 from core.models.store.conversions import Entry
 from core.progress import Progress, silent
-from demo.cli import race as race_command
-from demo.cli import terminal
+from demo.cli import VERSION, options, terminal
 from demo.cli.commands import app
 from demo.server.config import Config
 from demo.ui.conversation import settings_of
@@ -70,7 +70,7 @@ def test_the_flags_and_the_page_leave_the_penalty_to_the_model(raced):
 
 def test_standard_input_is_read_but_only_so_far(raced, monkeypatch):
     assert json.loads(draftrace("race", "-", "--json", stdin="héllo\n".encode()).out)["prompt"] == "héllo"
-    monkeypatch.setattr(race_command, "INPUT_BYTES", 1000)
+    monkeypatch.setattr(options, "INPUT_BYTES", 1000)
     result = draftrace("race", "-", stdin=b"x" * 1001)
     assert result.code == 2 and "Standard input is larger than" in result.err
 
@@ -142,6 +142,11 @@ def test_help_lists_the_commands_and_leaves_the_flags_to_each():
     assert len(printed.splitlines()) < 30
     for arguments in (["serve", "--help"], ["--share", "--help"]):
         assert all(word in draftrace(*arguments).out for word in ("Serving", "--port", "Models", "--target"))
+
+
+def test_the_version_is_the_packages():
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"].get("version", VERSION) == VERSION
+    assert draftrace("--version").out == draftrace("api", "--version").out == f"draftrace {VERSION}\n"
 
 
 def test_a_flags_value_may_be_named_like_a_command():

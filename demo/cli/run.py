@@ -1,0 +1,109 @@
+"""The `run` command: answers, with no race."""
+
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from click import get_current_context
+from typer import Argument, Exit
+
+from core import Settings, UserError, stream
+from core.callers import Callers
+from core.conversation import Message, PromptLike
+from core.errors import worded
+from core.models.spec import PairSpec
+from core.progress import Progress
+from core.prompts import Prompt, PromptFile
+from demo.api.fields import settings_of
+from demo.cli import terminal
+from demo.cli.answers import AnswerFile, line_head
+from demo.cli.options import (
+    FieldFlag,
+    OutputOption,
+    PromptOption,
+    decoding_flags,
+    fast_model_flags,
+    read_prompt,
+    with_flags,
+)
+from demo.flags import as_flag
+
+
+@with_flags(spec=fast_model_flags, settings=decoding_flags)
+def run(
+    spec: PairSpec,
+    settings: Settings,
+    prompt: Annotated[str | None, Argument(help="The prompt, or - to read standard input.")] = None,
+    prompts: Annotated[Path | None, PromptOption(help="A text, JSON, CSV or Parquet file of prompts.")] = None,
+    field: FieldFlag = None,
+    out: Annotated[
+        Path | None, OutputOption(help="A JSON Lines file for its answers. Give it again to resume.")
+    ] = None,
+) -> None:
+    """Answer a prompt or a file of prompts, on the fastest backend."""
+    given = settings.model_dump(exclude_defaults=True)
+    # A run is told by its settings, so a seed that is drawn must be drawn later, for each answer.
+    given["seed"] = None if get_current_context().params["seed"] == -1 else settings.seed
+    if prompt is not None and not (prompts or out or field):
+        _answer_prompt(spec, read_prompt(prompt), given)
+    elif prompt is None and prompts and out:
+        _answer_file(spec, PromptFile.read(prompts, field, every_row=True), given, out)
+    else:
+        raise UserError('Give either a prompt, as in run "Why is the sky blue?", or --prompts FILE and --out FILE.')
+
+
+def _answer_prompt(spec: PairSpec, prompt: str, settings: dict[str, Any]) -> None:
+    with terminal.showing_progress() as report:
+        pair = terminal.load_models(spec, report)
+    with closing(stream(pair, prompt, owner=None, **settings)) as pieces:
+        for piece in pieces:
+            sys.stdout.write(terminal.plain(piece).plain if terminal.out.is_terminal else piece)
+    print()
+    if pieces.result and pieces.result.finish_reason in ("length", "context"):
+        limit = "--max-new-tokens" if pieces.result.finish_reason == "length" else "--max-context"
+        terminal.warn(f"The answer was cut off at {len(pieces.result.token_ids):,} tokens. Raise {limit}.")
+
+
+def _answer_file(spec: PairSpec, file: PromptFile, settings: dict[str, Any], out: Path) -> None:
+    terminal.err.print(terminal.plain(file.note), soft_wrap=True)
+    rows, job = file.prompts, [spec.target, spec.precision, settings]
+    heads = [
+        line_head(
+            number if row.id is None else row.id, number, [*map(dict, row.messages)], row.follow_ups, row.request, job
+        )
+        for number, row in enumerate(rows, 1)
+    ]
+    if repeated := len(heads) - len({str(head["id"]) for head in heads}):
+        terminal.warn(f"{repeated:,} rows repeat an earlier row's id. Each still gets a line, in the file's order.")
+    with closing(AnswerFile(out, heads)) as answers, terminal.showing_progress() as report:
+        if todo := [(head, row) for head, row in zip(heads, rows, strict=True) if head["digest"] not in answers.failed]:
+            with Callers(terminal.load_models(spec, report)) as callers:
+                report(Progress(f"Answering {len(todo):,} rows"))
+                for line in callers.map(lambda each: each[0] | _answer_row(callers, each[1], settings), todo):
+                    answers.add(line)
+                    report(Progress(f"Answered {(done := len(answers.failed)):,} of {len(rows):,}", done / len(rows)))
+    failed, earlier = sum(answers.failed.values()), len(rows) - len(todo)
+    said = f"{out} has a line for each of {len(rows):,} rows" + f", {earlier:,} from an earlier run" * bool(earlier)
+    terminal.say(f"{said}. {failed:,} failed" + (', and their lines say why under "error".' if failed else "."))
+    raise Exit(1 if failed else 0)
+
+
+def _answer_row(callers: Callers, row: Prompt, settings: dict[str, Any]) -> dict[str, Any]:
+    def turn(messages: PromptLike, **own: Any) -> dict[str, Any]:
+        if not (result := callers.answer(messages, **settings | settings_of(row.request) | own).result):
+            raise InterruptedError  # the run is ending, and nobody waits for this line
+        logprobs = {"logprobs": [each.model_dump() for each in result.logprobs]} if result.logprobs else {}
+        return {"text": result.text, "finish_reason": result.finish_reason, "usage": asdict(result.usage), **logprobs}
+
+    try:
+        if row.problem:
+            raise UserError(row.problem)
+        messages, turns = row.messages, [turn(row.messages, **{"prediction": row.prediction} if row.prediction else {})]
+        for text in row.follow_ups:
+            messages += (Message(role="assistant", content=turns[-1]["text"]), Message(role="user", content=text))
+            turns.append(turn(messages))
+    except UserError as error:
+        return {"error": worded(error, lambda each: each.name if each.name in row.request else as_flag(each))}
+    return turns[0] | ({"follow_ups": turns[1:]} if row.follow_ups else {})
