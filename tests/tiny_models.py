@@ -1,6 +1,7 @@
 """A tiny random model of each family that people bring, built from its config, with a tokenizer of its kind."""
 
 import json
+from copy import deepcopy
 from functools import partial
 
 from tests.tiny_tokenizers import CHATML, byte_level, word_marks
@@ -57,25 +58,36 @@ def write_model(folder, family="qwen2"):
     return folder
 
 
+GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.4, "attention_multiplier": 0.05, "logits_scaling": 1.5}
+DENSE_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+DENSE_GRANITE_4 |= {"shared_intermediate_size": 160}
 FUSABLE = {  # with heads that the fused pass takes
     "llama": {"rope_parameters": LLAMA_3_ROPE, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "mistral": {"head_dim": 128, "sliding_window": 128},
     "qwen2": {},
     "qwen3": {"head_dim": 128},
     "smollm3": {"no_rope_layer_interval": 2},
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE | DENSE_GRANITE_4,
 }
 
 
-def write_fusable(folder, family):
+def fusable(family, vocabulary, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    tokenizer, size = byte_level(), SIZE | {"hidden_size": 128, "initializer_range": 0.1} | FUSABLE[family]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=len(tokenizer), **size))
+    size = deepcopy(SIZE | {"hidden_size": 128, "initializer_range": 0.1} | FUSABLE[family] | changes)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=vocabulary, **size))
     for name, vector in model.named_parameters():
         if vector.ndim == 1:  # as they start, leaving out a gain or a bias would change nothing
             vector.data = 0.3 * torch.randn_like(vector) + ("norm" in name)
+    return model.eval()
+
+
+def write_fusable(folder, family, **changes):
+    tokenizer = byte_level()
+    model = fusable(family, len(tokenizer), **changes)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return model.eval()
+    return model

@@ -19,14 +19,18 @@ Floats = NDArray[np.float32]
 ROTATION_BLOCK = 128
 
 
-def smooth_and_rotate(weights: Floats, activations: Floats) -> tuple[Floats, Floats]:
-    """The new weights, and each input's smoothing, given what the product saw of a text, one row a token."""
+def smoothing(column_power: Floats, activations: Floats) -> Floats:
+    """Each input's factor, from the squares of its weights, and what the product saw of a text, one row a token."""
     # The first token's activations are huge and unlike the others. It gets a say, but a small one.
     power = np.square(activations[1:]).mean(axis=0) + 0.02 * np.square(activations[0])
     power += 0.3 * np.median(power) + 1e-12
-    smoothing = ((np.einsum("nk,nk->k", weights, weights) + 1e-12) / power) ** 0.25
-    block = rotation(weights.shape[1])
-    return ((weights / smoothing).reshape(-1, len(block)) @ block).reshape(weights.shape), smoothing
+    return np.asarray(((column_power + 1e-12) / power) ** 0.25, np.float32)
+
+
+def smooth_and_rotate(weights: Floats, activations: Floats) -> tuple[Floats, Floats]:
+    """The new weights, rotated in blocks as a graph can afford, and each input's smoothing."""
+    factors, block = smoothing(np.einsum("nk,nk->k", weights, weights), activations), rotation(weights.shape[1])
+    return ((weights / factors).reshape(-1, len(block)) @ block).reshape(weights.shape), factors
 
 
 def rotation(inputs: int) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from core.backends.fused.dot import CHUNK, RECORD, TILE
+from core.backends.fused.dot import CHUNK, RECORD, SLAB, TILE
 from core.backends.fused.jit import CACHE_LINE
 from core.backends.quantization import Floats
 
@@ -24,6 +24,8 @@ class Linear(NamedTuple):
     scales: Floats  # for each output
     biases: Floats
     factors: Floats  # for each input: the gain of the norm before it, its smoothing, and its sign in the rotation
+    block: int  # inputs that are rotated together
+    run: int  # chunks that are summed before their sums are stored
 
 
 class Weights(NamedTuple):
@@ -63,10 +65,11 @@ class Activations(NamedTuple):
     attended: Floats
     gate_up: Floats
     logits: Floats  # [wanted row]
-    records: NDArray[np.int8]  # [chunk][row]: the next linear layer's input, in integers
+    records: NDArray[np.int8]  # [slab][row]: the next linear layer's input, in integers
     steps: Floats  # [row]: what one of those integers stands for
     # Each thread's own:
     rotated: Floats
+    unpacked: NDArray[np.int8]  # one slab of weights
     sums: NDArray[np.int32]
     scores: Floats
     mixed: Floats
@@ -89,9 +92,10 @@ class Activations(NamedTuple):
             attended=floats(rows, attended),
             gate_up=floats(rows, weights.gate_up.scales.shape[1]),
             logits=aligned((len(batch.wanted), weights.head.scales.shape[1])),
-            records=aligned((widest // CHUNK, rows, RECORD), np.int8),
+            records=aligned((math.ceil(widest / SLAB / CHUNK), rows, RECORD), np.int8),
             steps=aligned((rows,)),
-            rotated=floats(threads, widest),
+            rotated=aligned((threads, 2, widest + CACHE_LINE // 4)),
+            unpacked=aligned((threads, SLAB * CHUNK * TILE), np.int8),
             sums=aligned((threads, rows, TILE), np.int32),
             scores=aligned((threads, queries, batch.blocks.shape[1] * block + CACHE_LINE // 4)),
             mixed=aligned((threads, queries, head)),

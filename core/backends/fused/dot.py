@@ -1,20 +1,21 @@
-"""Exact dot products of 8-bit integers, in the best instructions that each CPU has.
+"""Exact dot products of 8-bit inputs with 8-bit or 4-bit weights, in the best instructions that each CPU has.
 
-Weights come in tiles of 32 outputs, and a tile in chunks of 32 inputs. A chunk is loaded into registers once, and
-every row of the pass is multiplied by it, so a further row costs no memory traffic.
+Weights come in tiles of 32 outputs, and a tile in chunks of 32 inputs. A 4-bit weight is an index into LEVELS.
 
-    a chunk of weights     [8 steps][32 outputs][4 inputs]
-    a chunk of one row     [8 steps][4 inputs], and what `store_chunk` adds
+    a chunk at 8 bits     [8 steps][32 outputs][4 inputs]
+    a chunk at 4 bits     [8 steps][16 outputs][4 inputs], with outputs 16 to 31 in the high nibbles
+
+A *sweep* multiplies a slab of 8 chunks by a few rows, whose sums stay in registers. The first sweep of a slab also
+unpacks its weights, and leaves them in the L1 cache for the sweeps of any further rows.
 
 x86 multiplies unsigned bytes by signed ones. So 128 is added to each weight, and each sum starts at -128 × Σx.
 
 Without VNNI, products are added in 16 bits: the first two inputs of every step in one sum, and the other two in
-another. Widening those only once a chunk saves a quarter of the instructions. They may wrap on the way, but by
-Cauchy-Schwarz they end in range if each such *half* of a chunk keeps to the limits below, as quantizing sees to.
+another. These *halves* are widened after each *run* of chunks. They may wrap on the way, but by Cauchy-Schwarz they
+end in range if weights and inputs keep to the limits below. The levels are small, so a run at 4 bits can be longer.
 """
 
 import math
-from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,124 +27,208 @@ from numpy.typing import NDArray
 from core.backends import cpu
 from core.backends.fused import jit, vectors
 from core.backends.fused.jit import CACHE_LINE, I8, I16, I32, I64, Builder, broadcast, call, emitted, pointer
-from core.backends.fused.vectors import INTEGERS, LANES, Vector, full, largest, load, maximum
+from core.backends.fused.vectors import INTEGERS, LANES, Vector, across, full, largest, load, maximum
 from core.backends.quantization import Floats
 
-TILE = CHUNK = LANES
-STEP = 4
-STEPS = CHUNK // STEP
-RECORD = CHUNK + 8  # bytes for a chunk of one row: its integers, the starts of the halves' sums, and of the whole one
+Bytes = NDArray[np.int8]
 
-WEIGHT_NORM, INPUT_NORM = 215, 152  # Euclidean, of a half: their product is under 2**15
+TILE = CHUNK = LANES
+STEP, STEPS, SLAB = 4, 8, 8  # inputs in a step, steps in a chunk, chunks in a slab
+RECORD = SLAB * CHUNK + CACHE_LINE  # bytes for a slab of one row: its integers, then where each run's sums start
+# The 16 Lloyd-Max levels of a Gaussian (Max, 1960), in units of the smallest.
+LEVELS = (-21, -16, -13, -10, -7, -5, -3, -1, 1, 3, 5, 7, 10, 13, 16, 21)
+
+RUN = {8: 1, 4: 4}  # chunks, by the weights' bits
+WEIGHT_NORM = {8: 215, 4: 107}  # Euclidean, of a run's half
+INPUT_NORM = 152  # of a chunk's half: times √RUN and WEIGHT_NORM, it is under 2**15
 INPUT_PAIR = 128  # |x0| + |x1| of neighbours: 255 times this is under 2**15 too
-PREFETCH_LEAD = 4096  # bytes; on Skylake, 2 KB was 5% slower, and 1 KB 15%
+PREFETCH_LEAD = 2048  # bytes beyond the next slab's start
 
 
 class Dot(NamedTuple):
-    """`emit` takes a register of weights and one of inputs for each step, and the row's record. It gives the sums."""
+    """One kind of CPU's instructions, and the shape of a sweep that fills its registers without spilling."""
 
-    features: frozenset[str]
-    emit: vectors.Operation
+    features: set[str]
     outputs: int  # in a register
-    registers: int = 1  # for each step, where there are enough
-    is_unsigned: bool = False
+    registers: int  # of weights, in a step of a sweep
+    rows: int  # in a sweep
+    multiply: str  # if there is none, each product is widened to 16 bits
+    lookup: str  # in a table of 16 bytes
+    widen: str = ""  # given if sums have 16 bits
+    offset: int = 128
 
 
-def _start(builder: Builder, record: ir.Value, word: int, count: int) -> ir.Value:
-    return broadcast(builder, builder.load(pointer(builder, record, I32, CHUNK + 4 * word)), count)
-
-
-def _pairs(multiply: str, widen: str, builder: Builder, weights: Any, inputs: Any, record: ir.Value) -> ir.Value:
-    count = weights[0].type.count // STEP
-    shorts = ir.VectorType(I16, 2 * count)
-    products = [call(builder, multiply, shorts, *step) for step in zip(weights, inputs, strict=True)]
-    halves = reduce(builder.add, products, builder.bitcast(_start(builder, record, 0, count), shorts))
-    return call(builder, widen, ir.VectorType(I32, count), halves, shorts([1] * shorts.count))
-
-
-def _fours(instruction: str, builder: Builder, weights: Any, inputs: Any, record: ir.Value) -> ir.Value:
-    count = weights[0].type.count // STEP
-    sums = _start(builder, record, 1, count) if "x86" in instruction else ir.VectorType(I32, count)(None)
-    for step in zip(weights, inputs, strict=True):
-        sums = call(builder, instruction, sums.type, sums, *step)
-    return sums
-
-
-def _portable(builder: Builder, weights: Any, inputs: Any, _: ir.Value) -> ir.Value:
-    size = weights[0].type.count
-    shorts = ir.VectorType(I16, size)
-    products = [builder.mul(*(builder.sext(x, shorts) for x in step)) for step in zip(weights, inputs, strict=True)]
-    sums = builder.sext(reduce(builder.add, products), ir.VectorType(I32, size))
-    firsts = ir.VectorType(I32, size // STEP)(list(range(0, size, STEP)))
-    return builder.shuffle_vector(vectors.across(builder, Builder.add, sums, (1, 2)), sums, firsts)
-
-
-_VNNI = "llvm.x86.avx512.vpdpbusd."
-_avx512 = partial(_pairs, "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
-_avx2 = partial(_pairs, "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
-
+_X86, _ARM = "llvm.x86.", "llvm.aarch64.neon."
+_SHUFFLE_512, _SHUFFLE_256 = _X86 + "avx512.pshuf.b.512", _X86 + "avx2.pshuf.b"
+_PAIRS_512 = (_X86 + "avx512.pmaddubs.w.512", _SHUFFLE_512, _X86 + "avx512.pmaddw.d.512")
 DOTS = {  # fastest first
-    "AVX-512 VNNI": Dot(frozenset({"avx512bw", "avx512vnni"}), partial(_fours, _VNNI + "512"), 16, 2, is_unsigned=True),
-    "AVX-512": Dot(frozenset({"avx512bw"}), _avx512, 16, 2, is_unsigned=True),
-    "AVX-VNNI": Dot(frozenset({"avxvnni"}), partial(_fours, _VNNI + "256"), 8, is_unsigned=True),
-    "AVX2": Dot(frozenset({"avx2"}), _avx2, 8, is_unsigned=True),
-    "Arm dot product": Dot(frozenset({"dotprod"}), partial(_fours, "llvm.aarch64.neon.sdot.v4i32.v16i8"), 4, 2),
-    "portable": Dot(frozenset(), _portable, 4),
+    "AVX-512 VNNI": Dot({"avx512bw", "avx512vnni"}, 16, 2, 12, _X86 + "avx512.vpdpbusd.512", _SHUFFLE_512),
+    "AVX-512": Dot({"avx512bw"}, 16, 2, 12, *_PAIRS_512),
+    "AVX-VNNI": Dot({"avxvnni"}, 8, 2, 5, _X86 + "avx512.vpdpbusd.256", _SHUFFLE_256),
+    "AVX2": Dot({"avx2"}, 8, 2, 5, _X86 + "avx2.pmadd.ub.sw", _SHUFFLE_256, _X86 + "avx2.pmadd.wd"),
+    "Arm dot product": Dot({"dotprod"}, 4, 4, 6, _ARM + "sdot.v4i32.v16i8", _ARM + "tbl1.v16i8", offset=0),
+    "Arm": Dot(set(), 4, 2, 3, "", _ARM + "tbl1.v16i8", "plainly", offset=0),
 }
-BEST = next(name for name, dot in DOTS.items() if dot.features <= cpu.compiled_features())
+DOT = next(dot for dot in DOTS.values() if dot.features <= cpu.compiled_features())
+SWEEP_ROWS = DOT.rows
 
 
-def emit_multiply(dot: Dot, builder: Builder, sums: Any, tile: Any, records: Any) -> None:
-    """sums[row, output] += Σ x[row, input] × weight[output, input], over one tile. `records` is [chunk][row]."""
-    bytes_, span = ir.VectorType(I8, STEP * dot.outputs), dot.outputs * dot.registers
-    with cgutils.for_range(builder, jit.length(builder, tile)) as chunk:
-        start, rows = jit.row_of(builder, tile, chunk.index), jit.row_of(builder, records, chunk.index)
-        for first in range(0, TILE, span):
-            for line in range(first * CHUNK, (first + span) * CHUNK, CACHE_LINE):
-                jit.prefetch(builder, start, PREFETCH_LEAD + line)
-            weights = {}
-            for output in range(first, first + span, dot.outputs):
-                places = [pointer(builder, start, bytes_, (step * TILE + output) * STEP) for step in range(STEPS)]
-                shift = bytes_([-128 * dot.is_unsigned] * bytes_.count)
-                weights[output] = [builder.xor(builder.load(place, align=1), shift) for place in places]
-            with cgutils.for_range(builder, jit.length(builder, sums)) as row:
-                record = pointer(builder, rows, I8, builder.mul(row.index, I64(RECORD)))
-                fours = [builder.load(pointer(builder, record, I32, STEP * step)) for step in range(STEPS)]
-                inputs = [builder.bitcast(broadcast(builder, four, dot.outputs), bytes_) for four in fours]
-                added = {output: dot.emit(builder, steps, inputs, record) for output, steps in weights.items()}
-                for output, more in added.items():
-                    place = pointer(builder, sums.data, more.type, builder.mul(row.index, I64(4 * TILE)), 4 * output)
-                    builder.store(builder.add(builder.load(place, align=4), more), place, align=4)
-
-
-multiply = emitted(types.void)(partial(emit_multiply, DOTS[BEST]))
+def run_length(bits: int) -> int:
+    """In chunks, on this CPU. Sums of 32 bits last for a whole slab."""
+    return RUN[bits] if DOT.widen else SLAB
 
 
 @jit.jit
-def encode(x: Floats, records: NDArray[np.int8]) -> float:
-    """Round one row to integers within the limits, a record for each chunk. Returns what one of them stands for."""
+def multiply(sums: NDArray[np.int32], tile: Bytes, records: Bytes, unpacked: Bytes, run: int) -> None:
+    """sums[row, output] = Σ x[row, input] × weight[output, input], over one tile. `records` is [slab][row]."""
+    rows, size = len(sums), tile.strides[0]
+    first = 1 + (rows - 1) % SWEEP_ROWS
+    sums[:] = 0
+    for chunk in range(0, len(tile), SLAB):
+        slab, x = tile[chunk : chunk + SLAB], records[chunk // SLAB]
+        # Each sweep prefetches its share of the next slab, so that memory is never idle.
+        ahead, share = SLAB * size + PREFETCH_LEAD, size // (rows + 1) + 1
+        _first_sweep(first, slab.shape[2] // STEP, sums, slab, x, unpacked, run, ahead, (first + 1) * share)
+        for row in range(first, rows, SWEEP_ROWS):
+            later = ahead + (row + 1) * share * len(slab)
+            _later_sweep(sums[row:], slab, x[row:], unpacked, run, later, SWEEP_ROWS * share)
+
+
+@emitted(types.void)
+def _first_sweep(builder: Builder, rows: ir.Value, bits: ir.Value, *arguments: Any) -> None:
+    for known_bits in jit.cases(builder, bits, (4, 8)):
+        for known_rows in jit.cases(builder, rows, range(1, DOT.rows + 1)):
+            sweep(builder, known_rows, known_bits, *arguments)
+
+
+_later_sweep = emitted(types.void)(lambda builder, *arguments: sweep(builder, DOT.rows, None, *arguments))
+
+
+def sweep(
+    builder: Builder, rows: int, bits: int | None, sums: Any, slab: Any, x: Any, unpacked: Any, *how: Any
+) -> None:
+    """Add a slab's products to some rows' sums. Without `bits`, its weights are in `unpacked` already."""
+    (run, ahead, share), size = how, STEP * DOT.outputs
+    groups, chunks = TILE // DOT.outputs // DOT.registers, jit.length(builder, slab)
+    kind = ir.VectorType(I16, size // 2 if DOT.multiply else size) if DOT.widen else ir.VectorType(I32, DOT.outputs)
+    # A group of registers holds some low nibbles' outputs and as many high ones'. These are their places in a step.
+    places = [high + low * size for low in range(DOT.registers // 2) for high in (0, STEP * TILE // 2)]
+    held = [[cgutils.alloca_once(builder, kind) for _ in places] for _ in range(rows)]
+    cursor, share = cgutils.alloca_once_value(builder, ahead), builder.udiv(builder.add(share, I64(1)), I64(groups))
+    with (
+        cgutils.for_range_slice(builder, I64(0), I64(STEP * TILE // 2), I64(STEP * TILE // 2 // groups)) as (group, _),
+        cgutils.for_range_slice(builder, I64(0), chunks, run) as (first, _),
+    ):
+        for row, registers in enumerate(held):
+            start = pointer(builder, x.data, I32, row * RECORD + SLAB * CHUNK, builder.mul(first, I64(4)))
+            begun = builder.bitcast(broadcast(builder, builder.load(start), DOT.outputs), kind) if DOT.offset else None
+            for register in registers:
+                builder.store(begun or kind(None), register)
+        end = call(builder, "llvm.umin.i64", I64, chunks, builder.add(first, run))
+        with cgutils.for_range_slice(builder, first, end, I64(1)) as (chunk, _):
+            _prefetch(builder, slab, cursor, share)
+            packed = pointer(builder, jit.row_of(builder, slab, chunk), I8, group)
+            kept = pointer(builder, unpacked.data, I8, builder.mul(chunk, I64(CHUNK * TILE)), group)
+            for step in range(STEPS):
+                weights = [_weights(builder, bits, packed, kept, step, place) for place in places]
+                for row, registers in enumerate(held):
+                    four = pointer(builder, x.data, I32, builder.mul(chunk, I64(CHUNK)), row * RECORD + STEP * step)
+                    inputs = builder.bitcast(broadcast(builder, builder.load(four), DOT.outputs), weights[0].type)
+                    _add_products(builder, registers, weights, inputs)
+        for row, registers in enumerate(held):
+            for register, place in zip(registers, places, strict=True):
+                more = _widened(builder, builder.load(register))
+                total = pointer(builder, sums.data, more.type, row * 4 * TILE + place, group)
+                builder.store(builder.add(builder.load(total, align=4), more), total, align=4)
+
+
+def _prefetch(builder: Builder, slab: Any, cursor: ir.Value, size: ir.Value) -> None:
+    start = builder.load(cursor)
+    builder.store(builder.add(start, size), cursor)
+    with cgutils.for_range_slice(builder, start, builder.load(cursor), I64(CACHE_LINE)) as (line, _):
+        jit.prefetch(builder, slab.data, line)
+
+
+def _weights(builder: Builder, bits: int | None, packed: ir.Value, kept: ir.Value, step: int, place: int) -> ir.Value:
+    """A register of weights as the multiplication takes them."""
+    kind, half = ir.VectorType(I8, STEP * DOT.outputs), STEP * TILE // 2
+    kept = pointer(builder, kept, kind, 2 * half * step + place)
+    if bits is None:
+        return builder.load(kept, align=1)
+    if bits == 8:
+        weights = builder.load(pointer(builder, packed, kind, 2 * half * step + place), align=1)
+        weights = builder.xor(weights, kind(-DOT.offset))
+    else:
+        both = builder.load(pointer(builder, packed, kind, half * step + place % half), align=1)
+        codes = builder.lshr(both, kind(4)) if place >= half else builder.and_(both, kind(15))
+        weights = call(builder, DOT.lookup, kind, kind([n ^ -DOT.offset for n in LEVELS] * (kind.count // 16)), codes)
+    builder.store(weights, kept, align=1)
+    return weights
+
+
+def _add_products(builder: Builder, registers: list[ir.Value], weights: list[ir.Value], inputs: ir.Value) -> None:
+    sums = [builder.load(register) for register in registers]
+    kind = sums[0].type
+    if not DOT.multiply:
+        products = [builder.mul(builder.sext(each, kind), builder.sext(inputs, kind)) for each in weights]
+        sums = list(map(builder.add, sums, products))
+    elif DOT.widen:
+        sums = list(map(builder.add, sums, [call(builder, DOT.multiply, kind, each, inputs) for each in weights]))
+    else:
+        sums = [call(builder, DOT.multiply, kind, *each, inputs) for each in zip(sums, weights, strict=True)]
+    for each, register in zip(sums, registers, strict=True):
+        if DOT.multiply:  # no instruction, but it keeps LLVM from starting on later steps, which would spill sums
+            each = builder.asm(ir.FunctionType(kind, [kind]), "", "=v,0" if DOT.offset else "=w,0", [each], True)
+        builder.store(each, register)
+
+
+def _widened(builder: Builder, sums: ir.Value) -> ir.Value:
+    """One 32-bit sum for each output."""
+    wide = ir.VectorType(I32, DOT.outputs)
+    if DOT.multiply:
+        return call(builder, DOT.widen, wide, sums, sums.type(1)) if DOT.widen else sums
+    fours = across(builder, Builder.add, builder.sext(sums, ir.VectorType(I32, sums.type.count)), (1, 2))
+    return builder.shuffle_vector(fours, fours, wide(list(range(0, sums.type.count, STEP))))
+
+
+@jit.jit
+def encode(x: Floats, records: Bytes, run: int) -> float:
+    """Round one row to integers within the limits, a record for each slab. Returns what one of them stands for."""
     pairs, squares = full(0), full(0)
     for at in range(0, len(x), CHUNK):
         chunk = load(x, at)
         pairs, squares = maximum(pairs, _pair_sums(vectors.absolute(chunk))), maximum(squares, _half_squares(chunk))
     # Rounding can add 1 to a pair, and 2 to the norm of a half.
     step = max(largest(pairs) / (INPUT_PAIR - 1.5), math.sqrt(largest(squares)) / (INPUT_NORM - 2), 1e-20)
-    for at in range(0, len(x), CHUNK):
-        store_chunk(records[at // CHUNK], load(x, at) * (1 / step))
+    for first in range(0, len(x) // CHUNK, run):
+        record, summed = records[first // SLAB], full(0)
+        for index in range(first, min(first + run, len(x) // CHUNK)):
+            summed += _store_rounded(record, index % SLAB, load(x, index * CHUNK) * (1 / step))
+        _store_start(record, first % SLAB, summed)
     return float(step)
 
 
 _HALF = (16, 8, 4, 1)  # the distances between the lanes of a half
-_half_squares = emitted(Vector)(lambda builder, x: vectors.across(builder, Builder.fadd, builder.fmul(x, x), _HALF))
-_pair_sums = emitted(Vector)(lambda builder, x: vectors.across(builder, Builder.fadd, x, (1,)))
+_half_squares = emitted(Vector)(lambda builder, x: across(builder, Builder.fadd, builder.fmul(x, x), _HALF))
+_pair_sums = emitted(Vector)(lambda builder, x: across(builder, Builder.fadd, x, (1,)))
+
+
+@emitted(Vector)
+def _store_rounded(builder: Builder, record: Any, chunk: ir.Value, x: ir.Value) -> ir.Value:
+    whole, kind = vectors.rounded(builder, x), ir.VectorType(I8, CHUNK)
+    place = pointer(builder, record.data, kind, builder.mul(chunk, I64(CHUNK)))
+    builder.store(builder.trunc(builder.fptosi(whole, INTEGERS), kind), place, align=1)
+    return whole
 
 
 @emitted(types.void)
-def store_chunk(builder: Builder, record: Any, x: ir.Value) -> None:
-    integers, bytes_ = builder.fptosi(vectors.rounded(builder, x), INTEGERS), ir.VectorType(I8, CHUNK)
-    builder.store(builder.trunc(integers, bytes_), pointer(builder, record.data, bytes_), align=1)
-    halves = vectors.across(builder, Builder.add, integers, _HALF)
-    starts = [builder.mul(builder.extract_element(halves, I32(lane)), I32(-128)) for lane in (0, 2)]
-    for half, start in enumerate(starts):
-        builder.store(builder.trunc(start, I16), pointer(builder, record.data, I16, CHUNK + 2 * half))
-    builder.store(builder.add(*starts), pointer(builder, record.data, I32, CHUNK + 4))
+def _store_start(builder: Builder, record: Any, chunk: ir.Value, summed: ir.Value) -> None:
+    """-128 × Σx of the run that begins with this chunk: of each half in 16 bits, or of both in 32."""
+    starts = builder.mul(across(builder, Builder.add, builder.fptosi(summed, INTEGERS), _HALF), INTEGERS(-128))
+    halves = builder.shuffle_vector(starts, starts, ir.VectorType(I32, 2)([0, 2]))
+    word = (
+        builder.trunc(halves, ir.VectorType(I16, 2))
+        if DOT.widen
+        else call(builder, "llvm.vector.reduce.add.v2i32", I32, halves)
+    )
+    builder.store(word, pointer(builder, record.data, word.type, SLAB * CHUNK, builder.mul(chunk, I64(4))), align=4)

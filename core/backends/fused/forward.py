@@ -10,20 +10,20 @@ def forward(team: Team, model: Weights, cache: Cache, batch: ForwardBatch, x: Ac
     """From the embeddings in `x.hidden` to `x.logits`. The step before a matmul leaves it its input, in integers."""
     for layer in range(len(model.qkv.tiles)):
         # Attention
-        add_and_norm(team, x, batch.rows, model.qkv.factors[layer], model.epsilon)
+        add_and_norm(team, x, batch.rows, model.qkv, layer, model.epsilon)
         matmul(team, x, model.qkv, layer, x.qkv)
         rotate_and_cache(team, x, model, cache, batch, layer)
         attend(team, x, model, cache, batch, layer)
-        quantize(team, x, x.attended, model.output.factors[layer])
+        quantize(team, x, x.attended, model.output, layer)
         matmul(team, x, model.output, layer, x.update)
 
         # The MLP
-        add_and_norm(team, x, batch.rows, model.gate_up.factors[layer], model.epsilon)
+        add_and_norm(team, x, batch.rows, model.gate_up, layer, model.epsilon)
         matmul(team, x, model.gate_up, layer, x.gate_up)
-        swiglu(team, x, model.down.factors[layer])
+        swiglu(team, x, model.down, layer)
         matmul(team, x, model.down, layer, x.update)
 
     # The head, for the wanted rows alone
     for last in range(len(model.head.tiles)):
-        add_and_norm(team, x, batch.wanted, model.head.factors[last], model.epsilon)
+        add_and_norm(team, x, batch.wanted, model.head, last, model.epsilon)
         matmul(team, x, model.head, last, x.logits)

@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -86,6 +86,18 @@ def emitted(result: Any) -> Callable[[Callable[..., Any]], Any]:
 def call(builder: Builder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def cases(builder: Builder, value: ir.Value, options: Sequence[int]) -> Iterator[int]:
+    """A switch: the loop's body emits the code for each option. Any other value counts as the last."""
+    blocks, done = [builder.append_basic_block() for _ in options], builder.append_basic_block()
+    switch = builder.switch(value, blocks[-1])
+    for option, block in zip(options, blocks, strict=True):
+        switch.add_case(I64(option), block)
+        builder.position_at_end(block)
+        yield option
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def pointer(builder: Builder, start: ir.Value, kind: ir.Type, *offsets: ir.Value | int) -> ir.Value:

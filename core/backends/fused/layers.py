@@ -8,9 +8,8 @@ from core.backends.fused.dot import TILE
 from core.backends.fused.jit import jit
 from core.backends.fused.team import Team, share
 from core.backends.fused.vectors import LANES, exp, full, hadamard, load, store, total
-from core.backends.quantization import ROTATION_BLOCK, Floats
+from core.backends.quantization import Floats
 
-TASK_ROWS = 4  # fewer would have threads write to the same cache lines
 TASK_WORK = 4_000_000  # multiplications, counting 8 rows more for reading the weights: about 100 µs
 
 
@@ -21,23 +20,20 @@ def matmul(team: Team, x: Activations, linear: Linear, layer: int, out: Floats) 
     tasks = min(len(tiles), rounds * team.size) if rows else 0
     for task in share(team, tasks):
         for tile in range(task * len(tiles) // tasks, (task + 1) * len(tiles) // tasks):
-            sums[:] = 0
-            dot.multiply(sums, tiles[tile], x.records)
+            dot.multiply(sums, tiles[tile], x.records, x.unpacked[team.thread], linear.run)
             scales, biases = load(linear.scales[layer], tile * TILE), load(linear.biases[layer], tile * TILE)
             for row in range(rows):
                 store(out[row], tile * TILE, load(sums[row], 0) * scales * x.steps[row] + biases)
 
 
 @jit
-def add_and_norm(team: Team, x: Activations, rows: Indices, factors: Floats, epsilon: float) -> None:
-    """Add the last update to the residual stream, then RMSNorm, whose gain is among the factors."""
-    for task in share(team, -(-len(rows) // TASK_ROWS)):
-        for place in range(task * TASK_ROWS, min(len(rows), (task + 1) * TASK_ROWS)):
-            hidden, update = x.hidden[rows[place]], x.update[rows[place]]
-            for at in range(0, len(hidden), LANES):
-                store(hidden, at, load(hidden, at) + load(update, at))
-            quantize_row(team, x, hidden, factors, place)
-            x.steps[place] *= inverse_rms(hidden, epsilon)
+def add_and_norm(team: Team, x: Activations, rows: Indices, linear: Linear, layer: int, epsilon: float) -> None:
+    """Add the last update to the residual stream, then RMSNorm, whose gain is among the linear layer's factors."""
+    for place in share(team, len(rows)):
+        hidden, update = x.hidden[rows[place]], x.update[rows[place]]
+        for at in range(0, len(hidden), LANES):
+            store(hidden, at, load(hidden, at) + load(update, at))
+        x.steps[place] = _quantize_row(team, x, hidden, place, linear, layer) * inverse_rms(hidden, epsilon)
 
 
 @jit
@@ -49,35 +45,45 @@ def inverse_rms(vector: Floats, epsilon: float) -> float:
 
 
 @jit
-def swiglu(team: Team, x: Activations, factors: Floats) -> None:
-    for task in share(team, -(-len(x.gate_up) // TASK_ROWS)):
-        for row in range(task * TASK_ROWS, min(len(x.gate_up), (task + 1) * TASK_ROWS)):
-            gated = x.rotated[team.thread]
-            for at in range(0, len(factors), LANES):
-                gate, up = load(x.gate_up[row], at), load(x.gate_up[row], len(factors) + at)
-                store(gated, at, gate / (1 + exp(0 - gate)) * up)
-            quantize_row(team, x, gated, factors, row)
+def swiglu(team: Team, x: Activations, linear: Linear, layer: int) -> None:
+    inner = linear.factors.shape[1]
+    for row in share(team, len(x.gate_up)):
+        gated = x.rotated[team.thread, 0]
+        for at in range(0, inner, LANES):
+            gate, up = load(x.gate_up[row], at), load(x.gate_up[row], inner + at)
+            store(gated, at, gate / (1 + exp(0 - gate)) * up)
+        x.steps[row] = _quantize_row(team, x, gated, row, linear, layer)
 
 
 @jit
-def quantize(team: Team, x: Activations, source: Floats, factors: Floats) -> None:
-    for task in share(team, -(-len(source) // TASK_ROWS)):
-        for row in range(task * TASK_ROWS, min(len(source), (task + 1) * TASK_ROWS)):
-            quantize_row(team, x, source[row], factors, row)
+def quantize(team: Team, x: Activations, source: Floats, linear: Linear, layer: int) -> None:
+    for row in share(team, len(source)):
+        x.steps[row] = _quantize_row(team, x, source[row], row, linear, layer)
 
 
 @jit
-def quantize_row(team: Team, x: Activations, source: Floats, factors: Floats, row: int) -> None:
-    """To 8 bits, with one scale. Smoothing and a Hadamard rotation, which the weights undo, first flatten outliers."""
-    size, rotated = len(factors), x.rotated[team.thread]
-    for at in range(0, size, LANES):
-        store(rotated, at, hadamard(load(source, at) * load(factors, at)))
-    distance = LANES
-    while 2 * distance <= ROTATION_BLOCK and size % (2 * distance) == 0:
-        for at in range(0, size, LANES):
-            if not at & distance:
-                a, b = load(rotated, at), load(rotated, at + distance)
-                store(rotated, at, a + b)
-                store(rotated, at + distance, a - b)
-        distance *= 2
-    x.steps[row] = dot.encode(rotated[:size], x.records[:, row])
+def _quantize_row(team: Team, x: Activations, source: Floats, row: int, linear: Linear, layer: int) -> float:
+    """To 8 bits, with one scale. Smoothing and a rotation, which the weights undo, first flatten outliers."""
+    factors, rotated = linear.factors[layer], x.rotated[team.thread]
+    rotate(source, factors, linear.block, rotated)
+    return dot.encode(rotated[0, : len(factors)], x.records[:, row], linear.run)
+
+
+@jit
+def rotate(source: Floats, factors: Floats, block: int, buffers: Floats) -> None:
+    """Scale each channel, and spread it over its block, into the first of two buffers. Not normalized.
+
+    Each stage is a butterfly between a block's halves, whose results it interleaves (Pease, 1968). For a power of two
+    the stages make a Hadamard transform, and for any other width they are still orthogonal.
+    """
+    stages, odd, half = math.ceil(math.log2(block / LANES)), block % (2 * LANES), block // (2 * LANES) * LANES
+    for at in range(0, len(factors), LANES):
+        store(buffers[stages % 2], at, hadamard(load(source, at) * load(factors, at)))
+    for stage in range(stages, 0, -1):
+        for start in range(0, len(factors), block):
+            old, new = buffers[stage % 2, start:], buffers[1 - stage % 2, start:]
+            store(new, 0, load(old, block - LANES) * math.sqrt(2))  # it stays if it is the odd one out
+            for at in range(0, half, LANES):
+                a, b = load(old, at), load(old, half + at)
+                store(new, odd + 2 * at, a + b)
+                store(new, odd + 2 * at + LANES, a - b)

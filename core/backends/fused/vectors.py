@@ -145,17 +145,10 @@ def add_product(builder: Builder, out: Any, a: Any, b: Any, ahead: Any) -> None:
     """
     rows = jit.length(builder, out)
     with cgutils.for_range_slice(builder, I64(0), rows, I64(REGISTER_ROWS)) as (first, _):
-        cases = [builder.append_basic_block() for _ in range(REGISTER_ROWS)]
-        done = builder.append_basic_block()
-        switch = builder.switch(builder.sub(rows, first), cases[-1])
-        for count, case in enumerate(cases, 1):
-            switch.add_case(I64(count), case)
-            builder.position_at_end(case)
+        for count in jit.cases(builder, builder.sub(rows, first), range(1, REGISTER_ROWS + 1)):
             numbers = [builder.add(first, I64(row)) for row in range(count)]
             outs, factors = ([jit.row_of(builder, x, row) for row in numbers] for x in (out, a))
             _add_rows(builder, outs, factors, b, ahead)
-            builder.branch(done)
-        builder.position_at_end(done)
 
 
 def _add_rows(builder: Builder, outs: list[ir.Value], factors: list[ir.Value], b: Any, ahead: Any) -> None:

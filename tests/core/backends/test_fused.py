@@ -1,12 +1,13 @@
 """The fused pass on small random Llamas, against the same model in plain NumPy. No converter is needed."""
 
+import json
 import multiprocessing
 import os
 import shutil
 import threading
 import time
 from contextlib import closing
-from functools import cache
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -14,83 +15,84 @@ import pytest
 from core.backends.base import Feed, Sequence, UnsupportedError
 from core.backends.blocks import BLOCK, CacheFullError
 from core.backends.fused import arrays, model, team, weights
-from core.backends.fused.dot import CHUNK, INPUT_NORM, INPUT_PAIR, WEIGHT_NORM
+from core.backends.fused.dot import INPUT_NORM, INPUT_PAIR, TILE
 from core.backends.fused.model import FusedModel
-from core.backends.llama import Llama, Projection
-from tests.core.backends.test_dot import half_norms, pair_sums
+from core.backends.llama import Checkpoint, linears
+from core.backends.quantization import rotation, smooth_and_rotate
+from tests.core.backends.test_dot import decoded, half_norms, pair_sums
 
 VOCABULARY, CONTEXT, LAYERS = 75, 400, 2
-SHAPES = {  # hidden, heads, KV heads, head size, MLP, whether heads are normalized
-    "grouped": (96, 6, 2, 64, 384, False),
-    "wide heads": (128, 2, 2, 128, 160, True),
+SHAPES = {  # family, hidden, heads, KV heads, head size, MLP, bits
+    "grouped": ("smollm3", 96, 6, 2, 64, 384, 8),
+    "wide heads": ("qwen3", 128, 2, 2, 128, 160, 8),
+    "four bits": ("qwen3", 288, 4, 2, 64, 608, 4),
 }
 TEXT = np.random.default_rng(0).integers(VOCABULARY, size=CONTEXT).tolist()
 
 
-@cache
 def random_llama(shape):
-    hidden, heads, kv_heads, size, inner, normalized = SHAPES[shape]
+    family, hidden, heads, kv_heads, size, inner, _ = SHAPES[shape]
+    config = {"model_type": family, "num_hidden_layers": LAYERS, "rms_norm_eps": 1e-5, "no_rope_layers": [1, 0]}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     chance = np.random.default_rng(1)
 
     def normal(*shape, scale=1.0, mean=0.0):
         return chance.normal(mean, scale, shape).astype(np.float32)
 
-    def projection(outputs, inputs, has_norm):
-        gains = normal(inputs, scale=0.2 * has_norm, mean=1)
-        return Projection(
-            normal(outputs, inputs, scale=inputs**-0.5), normal(outputs, scale=0.1), gains, normal(9, inputs)
-        )
-
-    sizes = {
-        "qkv": ((heads + 2 * kv_heads) * size, hidden, True),
-        "output": (hidden, heads * size, False),
-        "gate_up": (2 * inner, hidden, True),
-        "down": (hidden, inner, False),
-        "head": (VOCABULARY, hidden, True),
+    inputs = {"qkv": hidden, "output": heads * size, "gate_up": hidden, "down": inner, "head": hidden}
+    outputs = {
+        "qkv": [heads * size, *[kv_heads * size] * 2],
+        "output": [hidden],
+        "gate_up": [inner] * 2,
+        "down": [hidden],
     }
-    projections = {(name, layer): projection(*each) for name, each in sizes.items() for layer in range(LAYERS)}
-    return Llama(
-        layers=LAYERS,
-        heads=heads,
-        kv_heads=kv_heads,
-        epsilon=1e-5,
-        embeddings=chance.integers(-127, 128, (VOCABULARY, hidden), np.int8),
-        embedding_scales=normal(VOCABULARY, scale=0.001, mean=0.005),
-        frequencies=(1e4 ** -np.arange(0, 1, 2 / size)).astype(np.float32),
-        has_rope=[True, not normalized],
-        head_gains=normal(LAYERS * normalized, 2, size, scale=0.2, mean=1),
-        projection=lambda name, layer: projections[name, layer],
-    )
+    matrices, norms = {"lm_head": (VOCABULARY, hidden)}, {"model.norm": hidden}
+    for layer in (f"model.layers.{layer}." for layer in range(LAYERS)):
+        for name, modules in linears(config).items():
+            matrices |= {layer + each: (rows, inputs[name]) for each, rows in zip(modules, outputs[name], strict=True)}
+        norms |= {layer + norm: hidden for norm in weights.NORMS.values()}
+        norms |= {f"{layer}self_attn.{each}_norm": size for each in "qk"}
+    tensors = {f"{name}.weight": normal(*each, scale=each[1] ** -0.5) for name, each in matrices.items()}
+    tensors |= {f"{name}.bias": normal(each[0], scale=0.1) for name, each in matrices.items()}
+    tensors |= {f"{name}.weight": normal(width, scale=0.2, mean=1) for name, width in norms.items()}
+    tensors["model.embed_tokens.weight"] = normal(VOCABULARY, hidden, scale=0.4)
+    seen = repeat({name: normal(9, width) for name, width in inputs.items()})
+    return Checkpoint(config, (1e4 ** -np.arange(0, 1, 2 / size)).astype(np.float32), tensors.get, seen)
 
 
 def in_numpy(llama, tokens):
-    def norm(x):
-        return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + llama.epsilon)
+    config, size, places = llama.config, 2 * len(llama.frequencies), np.arange(len(tokens))
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
 
-    def linear(name, layer, x):
-        projection = llama.projection(name, layer)
-        return (x * projection.gains) @ projection.weights.T + projection.biases
+    def norm(name, x):
+        return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-5) * llama.tensor(f"{name}.weight")
+
+    def linear(name, x):
+        return x @ llama.tensor(f"{name}.weight").T + llama.tensor(f"{name}.bias")
 
     def rope(x):
         turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * np.outer(places, llama.frequencies))
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
-    size, places = 2 * len(llama.frequencies), np.arange(len(tokens))
-    x = llama.embeddings[tokens] * llama.embedding_scales[tokens, None].astype(float)
-    for layer in range(llama.layers):
-        heads = linear("qkv", layer, norm(x)).reshape(len(x), -1, size).swapaxes(0, 1)
-        q, k, v = np.split(heads, [llama.heads, llama.heads + llama.kv_heads])
-        if llama.head_gains.size:
-            q, k = norm(q) * llama.head_gains[layer, 0], norm(k) * llama.head_gains[layer, 1]
-        if llama.has_rope[layer]:
+    x = llama.tensor("model.embed_tokens.weight")[tokens].astype(float)
+    for number in range(LAYERS):
+        layer = f"model.layers.{number}"
+        normed = norm(f"{layer}.input_layernorm", x)
+        q, k, v = (
+            linear(f"{layer}.self_attn.{n}_proj", normed).reshape(len(x), -1, size).swapaxes(0, 1) for n in "qkv"
+        )
+        if config["model_type"] == "qwen3":
+            q, k = norm(f"{layer}.self_attn.q_norm", q), norm(f"{layer}.self_attn.k_norm", k)
+        if config["model_type"] != "smollm3" or config["no_rope_layers"][number]:
             q, k = rope(q), rope(k)
-        k, v = (np.repeat(each, llama.heads // llama.kv_heads, axis=0) for each in (k, v))
+        k, v = (np.repeat(each, heads // kv_heads, axis=0) for each in (k, v))
         shares = np.exp(q @ k.swapaxes(1, 2) / size**0.5) * (places[:, None] >= places)
         attended = shares / shares.sum(axis=-1, keepdims=True) @ v
-        x = x + linear("output", layer, attended.swapaxes(0, 1).reshape(len(x), -1))
-        gate, up = np.split(linear("gate_up", layer, norm(x)), 2, axis=1)
-        x = x + linear("down", layer, gate / (1 + np.exp(-gate)) * up)
-    return linear("head", 0, norm(x))
+        x = x + linear(f"{layer}.self_attn.o_proj", attended.swapaxes(0, 1).reshape(len(x), -1))
+        normed = norm(f"{layer}.post_attention_layernorm", x)
+        gate, up = linear(f"{layer}.mlp.gate_proj", normed), linear(f"{layer}.mlp.up_proj", normed)
+        x = x + linear(f"{layer}.mlp.down_proj", gate / (1 + np.exp(-gate)) * up)
+    return linear("lm_head", norm("model.norm", x))
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -101,14 +103,14 @@ def shape(request):
 @pytest.fixture(scope="module")
 def folder(shape, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fused")
-    weights.save(random_llama(shape), folder)
+    weights.write(folder, random_llama(shape), bits=SHAPES[shape][-1])
     return folder
 
 
 @pytest.fixture
 def load(folder, request):
     compiled = request.config.cache.mkdir("draftrace") / "compiled"
-    return lambda threads=2, context=CONTEXT: FusedModel(folder, context, threads, compiled)
+    return lambda threads=2, context=CONTEXT, folder=folder: FusedModel(folder, context, threads, compiled)
 
 
 def afresh(fused, text, width=CONTEXT):
@@ -117,10 +119,47 @@ def afresh(fused, text, width=CONTEXT):
         return np.concatenate([fused.forward([Feed(sequence, part, len(part))])[0] for part in parts])
 
 
-def test_the_pass_gives_the_models_logits(load, shape):
-    expected, logits = in_numpy(random_llama(shape), TEXT[:200]), afresh(load(), TEXT[:200])
+def assert_near(logits, expected, bits):
+    """Each product rounds by 1.4% at 8 bits, and by 10% at 4."""
     assert logits.shape == expected.shape
-    assert np.abs(logits - expected).mean(axis=1).max() < 0.06 * expected.std()  # each product rounds by 1.4%
+    assert np.abs(logits - expected).mean(axis=1).max() < {8: 0.06, 4: 0.35}[bits] * expected.std()
+
+
+def test_the_pass_gives_the_models_logits(load, shape):
+    fused = load()
+    assert fused.bits == SHAPES[shape][-1]
+    assert_near(afresh(fused, TEXT[:200]), in_numpy(random_llama(shape), TEXT[:200]), fused.bits)
+
+
+def test_weights_of_the_first_format_still_run(load, shape, folder, tmp_path):
+    """They were rotated in blocks of up to 128 inputs, and their fused.json has no number."""
+    llama = random_llama(shape)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    settings = json.loads((folder / "fused.json").read_text())
+    (tmp_path / "fused.json").write_text(json.dumps({key: settings[key] for key in ("epsilon", "kv_heads", "group")}))
+
+    def first_format(name, modules, norm):
+        floats = np.concatenate([llama.tensor(f"{module}.weight") for module in modules])
+        rotated, smoothing = smooth_and_rotate(np.pad(floats, [(0, -len(floats) % TILE), (0, 0)]), seen[name])
+        scales = np.maximum(np.abs(rotated).max(axis=1) / 127, half_norms(rotated) / 213).astype(np.float32) + 1e-20
+        gains = llama.tensor(f"{norm}.weight")
+        factors = (
+            (1 if gains is None else gains) * smoothing * np.resize(rotation(len(smoothing))[:, 0], len(smoothing))
+        )
+        integers = np.rint(rotated / scales[:, None]).astype(np.int8)
+        return integers.reshape(-1, TILE, len(smoothing) // 32, 8, 4).transpose(0, 2, 3, 1, 4), scales, factors
+
+    seen = next(llama.inputs)
+    stacks = {"head": [first_format("head", ["lm_head"], "model.norm")]}
+    for name, modules in linears(llama.config).items():
+        stacks[name] = [
+            first_format(name, [layer + each for each in modules], layer + weights.NORMS.get(name, ""))
+            for layer in (f"model.layers.{layer}." for layer in range(LAYERS))
+        ]
+    for name, layers in stacks.items():
+        for field, each in zip(("tiles", "scales", "factors"), zip(*layers, strict=True), strict=True):
+            np.save(tmp_path / f"{name}-{field}.npy", np.ascontiguousarray(np.stack(each)))
+    assert_near(afresh(load(folder=tmp_path), TEXT[:40]), in_numpy(llama, TEXT[:40]), 8)
 
 
 def test_logits_are_bit_identical_at_every_width_and_on_any_number_of_threads(load):
@@ -129,16 +168,12 @@ def test_logits_are_bit_identical_at_every_width_and_on_any_number_of_threads(lo
         np.testing.assert_array_equal(afresh(load(threads), TEXT[:180], width), singly)
 
 
-def test_weights_and_inputs_keep_to_the_limits_of_the_dot_product(load, monkeypatch):
-    chance, seen = np.random.default_rng(0), []
-    spiky = (chance.normal(size=(64, 128)) ** 5).astype(np.float32)
-    tiles = weights.quantize(Projection(spiky, np.zeros(64), np.ones(128), spiky)).tiles
-    assert 0.95 * WEIGHT_NORM < half_norms(tiles.transpose(0, 3, 1, 2, 4).reshape(64, -1)).max() <= WEIGHT_NORM
+def test_inputs_keep_to_the_limits_of_the_dot_product(load, monkeypatch):
+    seen = []
 
     def noting(*arguments):
         team.run_together(*arguments)
-        records, hidden = arguments[-1].records, arguments[-1].hidden.shape[1]
-        seen.append(records[: hidden // CHUNK, :, :CHUNK].swapaxes(0, 1).reshape(-1, hidden))
+        seen.append(decoded(arguments[-1].records, arguments[-1].hidden.shape[1]))
 
     monkeypatch.setattr(model, "run_together", noting)
     afresh(load(), TEXT)
@@ -248,7 +283,7 @@ def threads_that_wrote(fused, monkeypatch):
     def noting(*arguments):
         arguments[-1].rotated[:] = np.nan
         team.run_together(*arguments)
-        wrote.update(np.flatnonzero(~np.isnan(arguments[-1].rotated[:, 0])).tolist())
+        wrote.update(np.flatnonzero(~np.isnan(arguments[-1].rotated[:, 0, 0])).tolist())
 
     monkeypatch.setattr(model, "run_together", noting)
     while len(wrote) < fused.threads and time.monotonic() < deadline:
