@@ -45,4 +45,4 @@ def run_job_here(job, out, doing, report, model, **arguments):
 if __name__ == "__main__":
     prepare.run_job = run_job_here
     for models in (SMALL, FULL_PRECISION, GPT2, NEOX):
-        prepare.prepare_pair(PairSpec(**models), silent)
+        prepare.prepare_pair(PairSpec(**models), silent, may_fuse=True)

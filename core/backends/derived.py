@@ -1,4 +1,4 @@
-"""The weights that the integer and the fused kernels need. Each is made once from a conversion, as a job."""
+"""The weights that the integer and the fused kernels need. Each is made once, as a job, and judged on a sample."""
 
 import json
 from pathlib import Path
@@ -28,14 +28,19 @@ def prepare_integer(model: str, out: str, calibration: list[int], sample: list[i
     (Path(out) / ACCURACY_FILE).write_text(json.dumps({"divergence": _moved(reference, rewritten, sample)}))
 
 
-def prepare_fused(model: str, out: str, calibration: list[int], sample: list[int], threads: int) -> None:
-    """Also keeps OpenVINO's logits of the sample, so that each start can compare without compiling both."""
+def fuse_conversion(model: str, out: str, bits: int, calibration: list[int], sample: list[int], threads: int) -> None:
+    """For a model whose checkpoint isn't at hand. OpenVINO's logits are then the reference."""
     from core.backends.fused import weights
 
     inputs, reference = calibrate(Path(model), calibration, sample, threads)
-    weights.save(read_llama(Path(model), inputs), Path(out))
-    shifted = reference - reference.max(axis=1, keepdims=True)  # 16 bits are then most exact where it matters
-    np.savez(Path(out) / REFERENCE_FILE, tokens=sample, logits=shifted.astype(np.float16))
+    weights.write(Path(out), read_llama(Path(model), inputs), bits)
+    save_reference(Path(out), sample, reference)
+
+
+def save_reference(out: Path, sample: list[int], logits: Logits) -> None:
+    """So that each start can check the fused pass without running the model in another way too."""
+    shifted = logits - logits.max(axis=1, keepdims=True)  # 16 bits are then most exact where it matters
+    np.savez(out / REFERENCE_FILE, tokens=sample, logits=shifted.astype(np.float16))
 
 
 def fused_divergence(prepared: Path, model: LanguageModel) -> float:

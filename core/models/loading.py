@@ -14,7 +14,8 @@ from core.models.spec import PairSpec, choose_models
 from core.models.store.measurements import remembered
 from core.progress import Progress, Report, status_line
 
-OPENVINO_VARIANT = "openvino"  # of a pair, with neither model fused. Other variants are named by their precision
+# Variants of a pair: with neither model fused, and with a fused target. The others are named by their precision.
+OPENVINO_VARIANT, FUSED_VARIANT = "openvino", "fused"
 _loading_variant = threading.Lock()
 
 
@@ -37,22 +38,22 @@ def load_pair(
         return load_spec(spec, show)
 
 
-def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, timed: bool = True) -> Pair:
-    """With `target_of`, share that pair's target instead of loading it again. Unless `timed`, costs are guessed."""
+def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, may_fuse: bool = True) -> Pair:
+    """With `target_of`, share that pair's target instead of loading it again."""
     # These are slow to import, and the server's process and a replay don't need them.
     from core.backends.openvino.openvino_core import VERSION, processor_name
     from core.backends.openvino.paged import PagedModel
     from core.models.selection import Loaded, ModelLoader
     from core.models.store.prepare import prepare_pair
 
-    processor, prepared = processor_name(spec.device.upper()), prepare_pair(spec, report)
+    processor, prepared = processor_name(spec.device.upper()), prepare_pair(spec, report, may_fuse)
     spec, notes = prepared.spec, list(prepared.notes)
-    loader = ModelLoader(spec, prepared.target, prepared.tokenizer, True, report, notes)
+    loader = ModelLoader(spec, prepared.target, prepared.tokenizer, spec.models[0], report, notes)
     target = (
         Loaded(target_of.target, target_of.setup.target, target_of.setup.path_reason) if target_of else loader.load()
     )
     tokenizer = prepared.draft_tokenizer or prepared.tokenizer
-    draft = prepared.draft and ModelLoader(spec, prepared.draft, tokenizer, False, report, notes).load()
+    draft = prepared.draft and ModelLoader(spec, prepared.draft, tokenizer, spec.models[1], report, notes).load()
     model, is_exact = target.model, target.model.exact_width is not None
     if not is_exact:
         notes.append("Logits depend slightly on a pass's width here, so the texts can part at a near tie.")
@@ -64,8 +65,10 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, tim
     key = (processor, loader.threads, VERSION, loader.dynamic_quantization, target.info, model.exact_width)
     if is_exact and isinstance(model, PagedModel) and not target_of:  # a spare row changes no logit
         model.least_width = remembered(("cheapest width", key), lambda: costs.cheapest_width(model), Literal[1, 2])
-    measured = Costs()
-    if timed:  # Costs choose the widths of passes. Where a width can tip a tie, new costs would change a seed's text.
+    measured = Costs()  # enough for the paper's system, with its fixed K
+    if (
+        may_fuse
+    ):  # Costs choose the widths of passes. Where a width can tip a tie, new costs would change a seed's text.
         measured = remembered((key, draft and draft.info), measure, Costs, not is_exact, costs.is_reliable)
     if target_of:  # two drafts are compared fairly only if their policies see the same target
         measured = target_of.costs.model_copy(update=measured.model_dump(include=costs.OF_THE_DRAFT))
@@ -79,9 +82,10 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, tim
         openvino=VERSION.split("-")[0],
         bit_identical=is_exact,
         exact_overhead=round(max(0.0, measured.padded - 1), 2) if isinstance(model, PagedModel) else 0,
-        pass_costs=[round(cost, 2) for cost in measured.by_width] if timed else [],
+        pass_costs=[round(cost, 2) for cost in measured.by_width] if may_fuse else [],
         path_reason=target.why,
         draft_path_reason=draft.why if draft else "",
+        can_fuse=loader.why_not_fused is None,
         came_converted=prepared.target.came_converted,
         notes=notes,
     )
@@ -100,7 +104,7 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, tim
 
 
 def variant(pair: Pair, name: str | None, report: Report) -> Pair:
-    """The pair's target at another precision, or both its models on OpenVINO. They are loaded the first time."""
+    """The pair with its target fused or at another precision, or all on OpenVINO. It is loaded the first time."""
     if name is None or _is_variant(pair, name):
         return pair
     if name not in pair.variants:
@@ -120,16 +124,24 @@ def _is_variant(pair: Pair, name: str) -> bool:
     target, draft = pair.setup.target, pair.setup.draft
     if name == OPENVINO_VARIANT:
         return all(model.kernels != "fused" for model in (target, draft) if model)
-    return name == target.precision
+    return target.kernels == "fused" if name == FUSED_VARIANT else name == target.precision
 
 
 def _load_variant(pair: Pair, name: str, report: Report) -> Pair:
     spec, target = pair.spec, pair.setup.target
-    if name == OPENVINO_VARIANT:  # it serves a fixed K, which needs no costs
-        if target.kernels == "fused":
-            return load_spec(replace(spec, kernels="auto", draft_kernels="standard"), report, timed=False)
-        spec = replace(spec, draft_kernels="standard", check_memory=False)  # it would count the target again
-        return load_spec(spec, report, target_of=pair, timed=False)
+    if name == OPENVINO_VARIANT:
+        shared = None if target.kernels == "fused" else pair  # the memory check would count a shared target again
+        spec = replace(spec, kernels=spec.kernels if shared else "auto", check_memory=spec.check_memory and not shared)
+        return load_spec(replace(spec, draft_kernels="standard"), report, shared, may_fuse=False)
+    if name == FUSED_VARIANT:
+        from core.models.store.prepare import inspect_model, why_not_fused
+
+        if not (why := why_not_fused(spec, inspect_model(spec.target), target.precision)):
+            other = load_spec(replace(spec, kernels="fused"), report)
+            if _is_variant(other, name):
+                return other
+            why = other.setup.path_reason
+        raise UserError(f"{target.name} can't run on the fused pass, because {why}.")
     other = load_spec(replace(spec, precision=name, draft=None, draft_precision=None), report)
     if other.setup.target.precision != name:
         lack = f"{target.name} came converted to {target.precision.upper()}, so it has no {name.upper()} weights."

@@ -1,17 +1,15 @@
 """Backend selection: each model runs on the fastest backend that passes the checks at load on this device."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from core import machine
 from core.backends import derived
 from core.backends.base import MAX_K, MAX_WIDTH, LanguageModel, UnsupportedError
-from core.backends.cpu import why_not_fused
-from core.backends.llama import why_not_llama
 from core.backends.openvino import integer
-from core.backends.openvino.calibration import CALIBRATION
 from core.backends.openvino.graph import read_paged
 from core.backends.openvino.openvino_core import default_threads, runtime_properties
 from core.backends.openvino.paged import PagedModel
@@ -19,17 +17,17 @@ from core.backends.openvino.stateful import StatefulModel
 from core.backends.selfcheck import SAMPLE, branches_hold, prefill_resumes_anywhere, widest_exact_pass
 from core.errors import Message, Setting, UserError
 from core.models.setup import ModelInfo
-from core.models.spec import MIN_CONTEXT, PairSpec
+from core.models.spec import ModelSpec, PairSpec
 from core.models.store.conversions import Entry, compiled_folder
 from core.models.store.jobs import run_job
+from core.models.store.prepare import calibration_arguments, prepare_pair, why_not_fused
 from core.models.store.resources import check_disk
-from core.models.store.source import Source, describe_converted, identity, read_json
+from core.models.store.source import Source, identity, read_json
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report
 
-# KL divergence from OpenVINO's logits; SmolLM2 gives 0.004. A draft changes no text, so it may stray further.
-MAX_DIVERGENCE, MAX_DRAFT_DIVERGENCE = 0.015, 0.05
-CALIBRATION_TOKENS = 256
+# The most KL divergence from the reference logits: about three times what rounding gives the worst model tried.
+MAX_FUSED_DIVERGENCE, MAX_INTEGER_DIVERGENCE = {"int8": 0.05, "int4": 0.5}, 0.015
 TRY_ANOTHER = Message("Try another ", Setting("device"), " or ", Setting("precision"), ".")
 
 
@@ -54,12 +52,12 @@ def why_stateful(spec: PairSpec) -> str | None:
 
 class ModelLoader:
     def __init__(
-        self, spec: PairSpec, source: Source, tokenizer: Tokenizer, is_target: bool, report: Report, notes: list[str]
+        self, spec: PairSpec, source: Source, tokenizer: Tokenizer, model: ModelSpec, report: Report, notes: list[str]
     ) -> None:
-        self.spec, self.source, self.tokenizer, self.is_target = spec, source, tokenizer, is_target
-        self.report, self.notes = report, notes
+        self.spec, self.source, self.tokenizer, self.model = spec, source, tokenizer, model
+        self.is_target, self.report, self.notes = model.is_target, report, notes
         self.context = source.context_within(spec.max_context)
-        self.precision = describe_converted(source.folder)[1]
+        self.why_not_fused = why_not_fused(spec, source, source.precision)
         self.thread_limit = machine.thread_limit(spec.threads)
         self.threads = self.thread_limit or default_threads()
         self.sample = tokenizer.encode(SAMPLE)
@@ -80,9 +78,9 @@ class ModelLoader:
             info = ModelInfo(
                 name=source.short_name,
                 parameters=source.parameters,
-                precision=self.precision,
+                precision=self.source.precision,
                 kernels=kernels,
-                weights_bytes=source.weights_bytes,
+                weights_bytes=self.source.weights_bytes,
                 max_context=self.context,
                 context_limit=source.max_context,
                 cache_bytes_per_token=model.cache_bytes_per_token,
@@ -101,16 +99,16 @@ class ModelLoader:
 
     def _candidates(self) -> Iterator[tuple[str, str]]:
         """Fastest first, each with its reason. Backends round differently, so no timing has a say in this."""
-        spec, setting = self.spec, "kernels" if self.is_target else "draft_kernels"
-        choice = getattr(spec, setting)
+        spec, choice, setting = self.spec, self.model.kernels, "kernels" if self.is_target else "draft_kernels"
         why: str | None = None if choice == "auto" else Message(Setting(setting, choice), " asks for it")
-        if choice == "fused" or (choice == "auto" and not self.is_target):
-            if not (obstacle := self._why_not_fused()):
-                yield "fused", why or "a small model's pass in a graph is mostly overhead"
-            elif choice == "fused":
-                self.notes.append(f"{self.source.name} stays on OpenVINO, because {obstacle}.")
-            why = obstacle
-        if self.is_target and spec.on_x86 and self.precision == "int8":
+        if self.source.fused:
+            yield "fused", "that is the fastest way to run it on a CPU"
+            self._convert()
+        elif self.model.prefers_fused(self.source.precision):
+            why = self.why_not_fused or "the cache holds its conversion, and fused weights could not be made from that"
+            if choice == "fused" or (self.is_target and not self.why_not_fused):
+                self.notes.append(f"{self.source.name} stays on OpenVINO, because {why}.")
+        if self.is_target and spec.on_x86 and self.source.precision == "int8":
             if choice == "integer" or (choice in ("auto", "fused") and integer.pays(self.source.parameters)):
                 yield "integer", why or "they are faster on this kind of CPU"
         elif choice == "integer":
@@ -120,32 +118,42 @@ class ModelLoader:
             yield "standard", why or "this is an x86-64 CPU, where paged attention makes a rollback free"
         yield "stateful", why or stateful or ""
 
-    def _why_not_fused(self) -> str | None:
-        if not self.spec.on_cpu:
-            return f"the fused pass runs on a CPU, and the device is {self.spec.device}"
-        if self.precision != "int8":
-            return f"the fused pass runs INT8 weights, and these are {self.precision.upper()}"
-        return why_not_llama(self.source.config) or why_not_fused()
+    def _convert(self) -> None:
+        """The fused pass failed its checks, so OpenVINO's weights are needed after all."""
+        self.report(Progress(self.notes[-1]))
+        alone = replace(self.spec, target=self.model.name, precision=self.source.precision, draft=None)
+        self.source = prepare_pair(alone, self.report).target
 
     def _fused(self) -> LanguageModel:
         from core.backends.fused.model import FusedModel  # Numba takes a second to import
 
-        weights = self._derived("fused", derived.prepare_fused)
+        weights = self.source.fused or self.source.folder
         self.report(Progress(f"Loading {self.source.name}, and compiling its pass if this is the first time"))
         model = FusedModel(weights, self.context, self.threads, compiled_folder())
         moved = derived.fused_divergence(weights, model)
-        if not moved < (MAX_DIVERGENCE if self.is_target else MAX_DRAFT_DIVERGENCE):
-            raise UnsupportedError(f"the fused pass moved its logits too far from OpenVINO's (KL {moved:.3f})")
+        if not moved < MAX_FUSED_DIVERGENCE[self.source.precision]:
+            raise UnsupportedError(f"the fused pass moved its logits too far from the original's (KL {moved:.3f})")
         model.exact_width = widest_exact_pass(model, self.sample) if self.is_target else MAX_WIDTH
         if model.exact_width <= MAX_K or not branches_hold(model, self.sample, exact=True):
             raise UnsupportedError("the fused pass would let the texts part here")
         return model
 
     def _integer(self) -> LanguageModel:
-        weights = self._derived("integer", derived.prepare_integer)
-        if not read_json(weights / derived.ACCURACY_FILE)["divergence"] < MAX_DIVERGENCE:
+        source, entry = self.source, Entry.of(identity(str(self.source.folder)), "integer")
+
+        def write(out: Path) -> None:
+            check_disk({out: source.parameters})
+            texts = calibration_arguments(source, self.tokenizer, self.spec)
+            run_job(derived.prepare_integer, out, f"Preparing {source.name} for integer kernels", self.report, **texts)
+
+        if not entry.is_whole():
+            try:
+                entry.build(write, {"source": source.name, "variant": "integer"}, self.report)
+            except UserError as error:
+                raise UnsupportedError(f"its integer kernels could not be made ({error})") from error
+        if not read_json(entry.folder / derived.ACCURACY_FILE)["divergence"] < MAX_INTEGER_DIVERGENCE:
             raise UnsupportedError("integer kernels moved its logits too far")
-        model = self._paged(weights)
+        model = self._paged(entry.folder)
         if not model.exact_width and self.spec.kernels != "integer":
             raise UnsupportedError("integer kernels would let the texts part here")
         return model
@@ -179,26 +187,9 @@ class ModelLoader:
     @property
     def _properties(self) -> dict[str, Any]:
         spec = self.spec
-        asked = spec.precision if self.is_target else spec.draft_precision or spec.precision
         # A 16-bit original stays so on disk, with nothing lost. Full precision then concerns its arithmetic.
-        arithmetic = "fp32" if (asked, self.precision) == ("fp32", "fp16") else self.precision
+        arithmetic = (
+            "fp32" if (self.model.precision, self.source.precision) == ("fp32", "fp16") else self.source.precision
+        )
         properties = runtime_properties(arithmetic, self.thread_limit, spec.on_x86, spec.device.upper())
         return properties if self.dynamic_quantization else properties | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-
-    def _derived(self, variant: str, job: Callable[..., None]) -> Path:
-        source = self.source
-        entry = Entry.of(identity(str(source.folder)), variant)
-
-        def write(out: Path) -> None:
-            check_disk({out: source.parameters})
-            calibration = self.tokenizer.encode(CALIBRATION)[: source.context_within(CALIBRATION_TOKENS)]
-            texts = {"calibration": calibration, "sample": self.sample[:MIN_CONTEXT]}
-            doing = f"Preparing {source.name} for the {variant} kernels"
-            run_job(job, out, doing, self.report, model=source.folder, threads=self.threads, **texts)
-
-        if not entry.is_whole():
-            try:
-                entry.build(write, {"source": source.name, "variant": variant}, self.report)
-            except UserError as error:
-                raise UnsupportedError(f"its {variant} kernels could not be made ({error})") from error
-        return entry.folder

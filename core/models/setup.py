@@ -41,5 +41,6 @@ class Setup(Frozen):
     pass_costs: list[float] = []  # if measured: the target's time for one row, two rows and so on, in plain passes
     path_reason: Note = ""  # why the target runs on the kernels that it does; it follows "because"
     draft_path_reason: Note = ""
+    can_fuse: bool = False  # whether the target could run on the fused pass
     came_converted: bool = False  # the target then has no weights of another precision
     notes: list[Note] = []

@@ -9,6 +9,7 @@ from core.errors import Setting, UserError
 PRECISIONS = ("int8", "int4", "fp16", "fp32")
 KERNELS = ("auto", "standard", "integer", "stateful", "fused")
 DRAFT_KERNELS = ("auto", "standard", "fused")
+FUSED_BITS = {"int8": 8, "int4": 4}
 MIN_CONTEXT = 64
 AUTO_DRAFT = "auto"
 
@@ -43,12 +44,25 @@ PRESETS = {
 }
 
 
+class ModelSpec(NamedTuple):
+    """The target's or the draft's share of a `PairSpec`."""
+
+    name: str
+    precision: str
+    kernels: str
+    is_target: bool
+
+    def prefers_fused(self, precision: str) -> bool:
+        """By default an INT8 target stays on OpenVINO, as in the paper."""
+        return self.kernels == "fused" or (self.kernels == "auto" and (precision == "int4" or not self.is_target))
+
+
 @dataclass(frozen=True)
 class PairSpec:
     target: str = PRESETS["default"].target
     draft: str | None = PRESETS["default"].draft  # or AUTO_DRAFT, which `prepare_pair` replaces
     precision: str = "int8"
-    draft_precision: str | None = None  # the target's, unless given
+    draft_precision: str | None = None  # unless given: INT8 on the fused pass, and the target's on OpenVINO
     device: str = "CPU"
     threads: int | None = None
     max_context: int = 4096
@@ -68,6 +82,12 @@ class PairSpec:
         if self.device.upper().startswith("NPU"):
             cause = "An NPU runs only fixed shapes, and a race needs passes of any width."
             raise UserError(f"{cause} Use ", Setting("device", "CPU"), " or GPU.")
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        target = ModelSpec(self.target, self.precision, self.kernels, True)
+        precision = self.draft_precision or self.precision
+        return [target] if self.draft is None else [target, ModelSpec(self.draft, precision, self.draft_kernels, False)]
 
     @property
     def on_cpu(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from core.backends.llama import why_not_llama
 from core.backends.openvino import MODEL_FILE
 from core.errors import Setting, UserError
 from core.models.store.source import Source, read_json
@@ -16,7 +17,8 @@ RECURRENT = re.compile(r"mamba|rwkv|recurrent|linear_attention|conv|ssm|xlstm|lf
 WRAPPER_PREFIX = re.compile(r"(_orig_mod|module|base_model\.model)\.")  # torch.compile, DataParallel, PEFT
 CACHED_TASK = "text-generation-with-past"
 # The tests convert these, which spares the seconds that it takes to import the exporter and ask.
-KNOWN_TO_EXPORT = re.compile(r"gemma|gemma2|gemma3_text|gpt2|gpt_neox|llama|mistral|phi3|qwen2|qwen3|smollm3")
+KNOWN_TO_EXPORT = re.compile(r"gemma|gemma2|gemma3_text|gpt2|gpt_neox|granite|llama|mistral|phi3|qwen2|qwen3|smollm3")
+FUSED_ONLY = ("granitemoehybrid",)  # optimum-intel takes these for recurrent, even with no recurrent layer
 SUGGESTION = "such as a Llama, Qwen, Mistral or Phi-3"
 # Their repositories still carry the code that transformers has since taken in. optimum-intel never runs it.
 ADOPTED = ("falcon", "mpt", "phi", "phi3")
@@ -35,8 +37,6 @@ def check_model(source: Source, trust_remote_code: bool) -> None:
         cause = f"{source.name} is already quantized, by {quantization.get('quant_method', 'another tool')}."
         raise UserError(f"{cause} Give the model that it was made from, with ", Setting("precision", "int4"), ".")
     _check_tensors(source)
-    if not KNOWN_TO_EXPORT.fullmatch(config["model_type"]):
-        check_exportable(source.name, config["model_type"])
 
 
 def stock_class(config: dict[str, Any]) -> str | None:
@@ -167,8 +167,14 @@ def missing_weights(name: str, missing: Iterable[str], unexpected: Iterable[str]
     )
 
 
-def check_exportable(name: str, kind: str) -> None:
+def check_exportable(source: Source) -> None:
     """optimum-intel keeps a range of transformers versions for each family, and ours may lie outside it."""
+    name, kind = source.name, source.config["model_type"]
+    if kind in FUSED_ONLY:
+        cause = f"{name} is a {kind} model, which OpenVINO can't run. Only the fused pass can, on a CPU at INT8 or INT4"
+        raise UserError(f"{cause}. But {why}." if (why := why_not_llama(source.config)) else f"{cause}.")
+    if KNOWN_TO_EXPORT.fullmatch(kind):
+        return
     import optimum.exporters.openvino.model_configs  # noqa: F401  (fills the table)
     from optimum.exporters.tasks import TasksManager
     from optimum.intel.utils.import_utils import is_transformers_version

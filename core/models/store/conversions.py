@@ -52,11 +52,11 @@ class Entry:
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
 
-    def is_whole(self) -> bool:
+    def is_whole(self, only: tuple[str, ...] | None = None) -> bool:
         """Damaged weights would load without complaint and talk nonsense, so every byte is checked."""
         manifest = self.manifest
         try:
-            files = manifest["files"].items()
+            files = [(name, sum_) for name, sum_ in manifest["files"].items() if not only or name in only]
             return manifest["format"] == FORMAT and all(_checksum(self.folder / name) == sum_ for name, sum_ in files)
         except (KeyError, AttributeError, OSError):
             return False

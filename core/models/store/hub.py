@@ -21,7 +21,6 @@ from core.models.store.source import (
     generation_file,
     inspect_folder,
     local_folder,
-    read_json,
     require_weights,
     weight_files,
 )
@@ -43,11 +42,17 @@ def inspect(name: str) -> Source:
     try:
         return _inspect_online(name)
     except DownloadError as error:
-        if not (folder := _snapshot(name)):
-            raise
-        if not _is_complete(folder):
+        if source := on_disk(name):
+            return source
+        if _snapshot(name):
             raise UserError(f"{name} is only partly downloaded. {error}") from error
-        return inspect_folder(name, folder)
+        raise
+
+
+def on_disk(name: str) -> Source | None:
+    """A model as it was given, if that takes no download."""
+    folder = local_folder(name) or _snapshot(name)
+    return inspect_folder(name, folder) if folder and (local_folder(name) or _is_complete(folder)) else None
 
 
 def fetch_generation_file(name: str) -> Path | None:
@@ -105,14 +110,11 @@ def _inspect_online(name: str, patience: float = 20) -> Source:
             hf_hub_download(name, file, revision=folder.name)
         sizes = {file: get_hf_file_metadata(hf_hub_url(name, file, revision=folder.name)).size or 1 for file in weights}
     converted, size = MODEL_FILE in files, sum(sizes.values())
+    parameters, precision = info.safetensors.total if info.safetensors else estimate_parameters(size, folder), ""
     if converted:
-        parameters = describe_converted(folder, has_weights=False)[0]
-    elif info.safetensors:
-        parameters = info.safetensors.total
-    else:
-        parameters = estimate_parameters(size, read_json(folder / "config.json"))
+        parameters, precision = describe_converted(folder, has_weights=False)
     missing = {file: size for file, size in sizes.items() if not (folder / file).exists()}
-    return Source(name, folder, parameters, converted, size, missing, folder.name, came_converted=converted)
+    return Source(name, folder, parameters, converted, size, missing, folder.name, precision, came_converted=converted)
 
 
 @contextmanager

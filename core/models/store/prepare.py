@@ -1,4 +1,4 @@
-"""From model names to converted folders: check first, then download, convert and cache."""
+"""From model names to weights that a backend can load: check first, then download, quantize and cache."""
 
 import os
 import shutil
@@ -7,31 +7,28 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import constants
-
+from core import machine
+from core.backends import cpu
+from core.backends.derived import fuse_conversion
+from core.backends.llama import why_not_llama
+from core.backends.openvino import MODEL_FILE
+from core.backends.openvino.calibration import CALIBRATION
+from core.backends.selfcheck import SAMPLE
 from core.errors import Message, Setting, UserError
-from core.models.spec import AUTO_DRAFT, PRECISIONS, PairSpec
+from core.models.spec import AUTO_DRAFT, FUSED_BITS, MIN_CONTEXT, PRECISIONS, ModelSpec, PairSpec
 from core.models.store import hub
-from core.models.store.checks import check_model, has_own_code, require_trust, stock_class
-from core.models.store.conversions import EDITION, Entry, store_root
+from core.models.store.checks import FUSED_ONLY, check_exportable, check_model, has_own_code, require_trust, stock_class
+from core.models.store.conversions import EDITION, Entry
 from core.models.store.convert import export
 from core.models.store.drafts import suggest_draft
 from core.models.store.jobs import run_job
-from core.models.store.resources import check_disk, check_memory
-from core.models.store.source import Source, identity, inspect_folder, local_folder
+from core.models.store.resources import Plan, check_disk, check_memory, disk_needs
+from core.models.store.source import GENERATION_FILE, Source, copy_small_files, identity, inspect_folder, local_folder
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report, size_text
 
 PAPER_SIZE_RATIO = 10
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One model, and where its conversion is or will be."""
-
-    source: Source
-    precision: str
-    entry: Entry | None  # None: use the source as it is
+CALIBRATION_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -44,26 +41,28 @@ class Prepared:
     spec: PairSpec  # as given, but with the draft that `auto` chose
 
 
-def prepare_pair(spec: PairSpec, report: Report) -> Prepared:
+def prepare_pair(spec: PairSpec, report: Report, may_fuse: bool = False) -> Prepared:
+    """Both models converted for OpenVINO, or if `may_fuse`, in the fused pass's format where they will run on that."""
     spec = choose_draft(spec, report)
     report(Progress("Checking the models"))
-    plans = [_plan(spec.target, spec.precision, spec, report)]
-    if spec.draft is not None:
-        plans.append(_plan(spec.draft, spec.draft_precision or spec.precision, spec, report))
+    plans = [_plan(model, spec, report, may_fuse) for model in spec.models]
     for plan in plans:
-        check_model(plan.source, spec.trust_remote_code)
+        if not plan.source.fused:  # it passed when those weights were made
+            check_model(plan.source, spec.trust_remote_code)
+        if not (plan.fused or plan.source.converted):
+            check_exportable(plan.source)
     _ = plans[0].source.stop_tokens, plans[0].source.repetition_penalty  # nonsense is refused before any download
-    tokenizer, *others = [_load_tokenizer(plan.source, spec.trust_remote_code) for plan in plans]
-    draft_tokenizer = next((other for other in others if not tokenizer.agrees_with(other)), None)
+    tokenizers = [_load_tokenizer(plan.source, spec.trust_remote_code) for plan in plans]
     notes = list(_advise(spec, *(plan.source for plan in plans)))
     if any(plan.entry for plan in plans):
         for note in notes:  # while there is still time to choose otherwise
             report(Progress(note))
     if spec.check_memory:
-        check_memory(spec, [(plan.source, plan.precision) for plan in plans])
-    _check_disk(plans)
-    target, *draft = [_carry_out(plan, report) for plan in plans]
-    return Prepared(target, draft[0] if draft else None, tokenizer, draft_tokenizer, notes, spec)
+        check_memory(spec, plans)
+    check_disk(disk_needs([plan for plan in plans if not plan.fallback]))
+    target, *draft = [_carry_out(*each, spec, report) for each in zip(plans, tokenizers, strict=True)]
+    foreign = next((other for other in tokenizers[1:] if not tokenizers[0].agrees_with(other)), None)
+    return Prepared(target, draft[0] if draft else None, tokenizers[0], foreign, notes, spec)
 
 
 def choose_draft(spec: PairSpec, report: Report) -> PairSpec:
@@ -77,9 +76,10 @@ def choose_draft(spec: PairSpec, report: Report) -> PairSpec:
 
 def inspect_model(name: str) -> Source:
     """A model's configuration and size, from the cache if it is there, so that no network is needed."""
-    for precision in PRECISIONS:
-        with suppress(UserError):
-            return inspect_folder(name, Entry.of(identity(name), precision).folder)
+    for variant in (*(f"fused-{precision}" for precision in FUSED_BITS), *PRECISIONS):
+        if (entry := Entry.of(identity(name), variant)).is_whole(only=("config.json", MODEL_FILE)):
+            with suppress(UserError):
+                return _inspect_entry(name, entry)
     return hub.inspect(name)
 
 
@@ -90,23 +90,77 @@ def original(name: str) -> Source:
     return source
 
 
-def _plan(name: str, precision: str, spec: PairSpec, report: Report) -> Plan:
-    entry = Entry.of(identity(name), precision)
-    if cached := _cached(name, entry, report):
-        if entry.manifest.get("own_code"):
-            require_trust(name, spec.trust_remote_code)
-        return Plan(cached, precision, None)
-    source = hub.inspect(name)
-    return Plan(source, precision, None if source.converted and local_folder(name) else entry)
+def why_not_fused(spec: PairSpec, source: Source, precision: str) -> str | None:
+    if not spec.on_cpu:
+        return f"the fused pass runs on a CPU, and the device is {spec.device}"
+    if precision not in FUSED_BITS:
+        return f"the fused pass runs INT8 and INT4 weights, and these are {precision.upper()}"
+    if source.came_converted and precision == "int4":
+        return "it came converted to INT4, and rounding that again for the fused pass would lose too much"
+    return why_not_llama(source.config) or cpu.why_not_fused()
 
 
-def _cached(name: str, entry: Entry, report: Report) -> Source | None:
-    """The conversion, if it can be used. An earlier edition's is never written to, so a read-only cache will do."""
+def calibration_arguments(source: Source, tokenizer: Tokenizer, spec: PairSpec) -> dict[str, object]:
+    """For a job that quantizes by one text, and judges the result by another."""
+    return {
+        "model": source.folder,
+        "calibration": tokenizer.encode(CALIBRATION)[: source.context_within(CALIBRATION_TOKENS)],
+        "sample": tokenizer.encode(SAMPLE)[:MIN_CONTEXT],
+        "threads": spec.threads or machine.usable_threads(),
+    }
+
+
+def _plan(model: ModelSpec, spec: PairSpec, report: Report, may_fuse: bool) -> Plan:
+    """Use what the cache holds, or else make it from the best weights at hand. Only with none is the Hub asked."""
+    name, key, known = model.name, identity(model.name), inspect_model(model.name)
+    precision = known.precision if known.came_converted else model.precision
+    must_fuse = model.kernels == "auto" and known.config.get("model_type") in FUSED_ONLY
+    fused = may_fuse and (model.prefers_fused(precision) or must_fuse) and not why_not_fused(spec, known, precision)
+    if fused and not model.is_target and not spec.draft_precision:
+        precision = "int8"  # at 4 bits a small draft saves little time, and guesses worse
+    entry = Entry.of(key, f"fused-{precision}" if fused else precision)
+    if cached := _cached(name, entry, spec, report):
+        return Plan(cached, precision, fused)
+
+    # An INT8 conversion serves the fused pass at either precision. One that came converted is filed under any.
+    usable = PRECISIONS if known.came_converted else ("int8", model.precision) if fused else ()
+    conversion = next(filter(None, (_cached(name, Entry.of(key, each), spec, report) for each in usable)), None)
+    if known.came_converted and local_folder(name):
+        conversion = hub.inspect(name)
+    if conversion is None:
+        return Plan(known if known.revision else hub.inspect(name), precision, fused, entry)
+    if not fused:
+        return Plan(conversion, precision)
+
+    # Earlier releases made the fused weights from the conversion, and filed them under that.
+    earlier = Entry.of(identity(str(conversion.folder)), "fused")
+    ready = replace(conversion, fused=earlier.folder if earlier.is_whole() else None)
+    checkpoint = None if known.came_converted else hub.on_disk(name)
+    if not checkpoint and (conversion.precision == "int4" or (ready.fused and precision == "int8")):
+        return Plan(ready, conversion.precision, bool(ready.fused))
+    return Plan(checkpoint or conversion, precision, True, entry, ready if conversion.precision == precision else None)
+
+
+def _inspect_entry(name: str, entry: Entry) -> Source:
+    about = entry.manifest
+    if "fused" in about:
+        source = Source(
+            name, entry.folder, converted=False, weights_bytes=entry.size, fused=entry.folder, **about["fused"]
+        )
+    else:
+        source = inspect_folder(name, entry.folder)
+    return replace(source, came_converted=bool(about.get("came_converted")))
+
+
+def _cached(name: str, entry: Entry, spec: PairSpec, report: Report) -> Source | None:
+    """The entry, if it can be used. An earlier edition's is never written to, so a read-only cache will do."""
     if not entry.is_whole():
         if os.path.exists(entry.folder):  # noqa: PTH110  (Path's raises where it may not look)
             report(Progress(f"The cached conversion of {name} is damaged, and will be made again"))
         return None
-    source = replace(inspect_folder(name, entry.folder), came_converted=bool(entry.manifest.get("came_converted")))
+    source = _inspect_entry(name, entry)
+    if entry.manifest.get("own_code"):
+        require_trust(name, spec.trust_remote_code)
     if entry.manifest.get("edition") == EDITION:
         return source
     if stock_class(source.config) and has_own_code(source.config):
@@ -142,32 +196,42 @@ def _advise(spec: PairSpec, target: Source, draft: Source | None = None) -> Iter
         yield f"The target is only {ratio:.1f}× the draft's size. Below about 10×, a draft model seldom pays."
 
 
-def _check_disk(plans: list[Plan]) -> None:
-    pending = [plan for plan in plans if plan.entry]
-    # The converter first writes a full 16-bit copy, and deletes it afterwards.
-    scratch = max((2 * plan.source.parameters for plan in pending if not plan.source.converted), default=0)
-    downloads = sum(sum(plan.source.downloads.values()) for plan in pending)
-    converted = sum(plan.source.size_at(plan.precision) for plan in pending)
-    check_disk({store_root(): scratch + converted, Path(constants.HF_HUB_CACHE): downloads})
-
-
-def _carry_out(plan: Plan, report: Report) -> Source:
-    source = plan.source
+def _carry_out(plan: Plan, tokenizer: Tokenizer, spec: PairSpec, report: Report) -> Source:
+    source, precision = plan.source, plan.precision
     if plan.entry is None:
         return source
     # The model decides what it is converted with. The flag only permits it, so it never changes a conversion.
     own_code = not source.converted and has_own_code(source.config)
+    what = f"{source.name} to {precision.upper()}, about {size_text(plan.size)}"
 
     def write(out: Path) -> None:
+        check_disk({out: plan.size})
         hub.download(source, report)
-        if source.converted:
-            shutil.copytree(source.folder, out, dirs_exist_ok=True, ignore=shutil.ignore_patterns("draftrace.json"))
-            return
-        doing = (
-            f"Converting {source.name} to {plan.precision.upper()}, about {size_text(source.size_at(plan.precision))}"
-        )
-        run_job(export, out, doing, report, model=source.folder, precision=plan.precision, trust_remote_code=own_code)
+        if plan.fused:
+            from core.models.store.layerwise import fuse_checkpoint  # slow to import
 
-    about = {"source": source.name, "variant": plan.precision, "own_code": own_code}
-    plan.entry.build(write, about | {"came_converted": source.converted}, report)
-    return replace(inspect_folder(source.name, plan.entry.folder), came_converted=source.converted)
+            job, texts = (
+                fuse_conversion if source.converted else fuse_checkpoint,
+                calibration_arguments(source, tokenizer, spec),
+            )
+            run_job(job, out, f"Quantizing {what}", report, bits=FUSED_BITS[precision], **texts)
+            copy_small_files(source.folder, out)
+            shutil.copyfile(source.folder / "config.json", out / "config.json")
+            shutil.copyfile(source.generation_file, out / GENERATION_FILE)
+        elif source.converted:
+            shutil.copytree(source.folder, out, dirs_exist_ok=True, ignore=shutil.ignore_patterns("draftrace.json"))
+        else:
+            options = {"model": source.folder, "precision": precision, "trust_remote_code": own_code}
+            run_job(export, out, f"Converting {what}", report, **options)
+
+    about = {"source": source.name, "variant": precision, "own_code": own_code, "came_converted": source.came_converted}
+    if plan.fused:
+        about["fused"] = {"parameters": source.parameters, "precision": precision}
+    try:
+        plan.entry.build(write, about, report)
+    except UserError as error:
+        if not plan.fallback:
+            raise
+        report(Progress(Message("Using what the cache holds. ", error.message)))
+        return plan.fallback
+    return _inspect_entry(source.name, plan.entry)

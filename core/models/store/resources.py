@@ -3,43 +3,103 @@
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import constants
 
 from core import machine
 from core.backends.base import pool_tokens
 from core.backends.blocks import BLOCK
 from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES
-from core.errors import Setting, UserError
-from core.models.spec import PairSpec
+from core.errors import Message, Setting, UserError
+from core.models.spec import FUSED_BITS, PairSpec
+from core.models.store.conversions import Entry, store_root
 from core.models.store.source import Source
 from core.progress import size_text
 
+BYTES_PER_WEIGHT = {"int4": 0.65, "int8": 1.0, "fp16": 2.0, "fp32": 4.0}  # once converted for OpenVINO
 RUNTIME_MEMORY = 0.8e9  # Python, torch and OpenVINO themselves, and a pass's activations
 # These two follow measured peaks: 5.7 GB to convert the default pair, 6.4 GB to race it, and 8.7 GB for the large one.
 CONVERSION_OVERHEAD = 1.5  # times the original's weights
 LOADED_OVERHEAD = 2.25  # the mapped file, the copy that the kernels repack, and activations
 UNPACKED_BYTES = 2  # for each parameter: OpenVINO's Arm plugin may unpack the weights to 16-bit floats
+LAYERWISE_ROWS = 16384
 LOGIT_ROWS = 16 * 17  # in one step of a full server: sixteen requests, each with the longest chain
 
 
-def check_memory(spec: PairSpec, models: list[tuple[Source, str]]) -> None:
-    """For the target and the draft, each at its precision, in a server whose KV pools are full."""
-    running, converting = 0.0, 0.0
-    for source, precision in models:
-        size = source.size_at(precision)
-        unpacked = UNPACKED_BYTES * source.parameters * (spec.on_cpu and not spec.on_x86)
-        tokens = pool_tokens(source.context_within(spec.max_context)) + BRANCHES * BRANCH_BLOCKS * BLOCK
-        running += max(LOADED_OVERHEAD * size, size + unpacked)
-        running += tokens * source.cache_values_per_token * (4 if precision == "fp32" else 2)
-        running += 4 * LOGIT_ROWS * source.config.get("vocab_size", 0)
-        if not source.converted:
-            converting = max(converting, CONVERSION_OVERHEAD * source.size_at("fp32"))
-    needed = RUNTIME_MEMORY + max(running, converting)
-    if needed > (available := machine.available_memory()):
-        raise UserError(
-            f"These models need about {size_text(needed)} of memory, and {size_text(available)} is free. ",
-            *("Close other programs, lower ", Setting("max_context"), ", or choose smaller models, such as "),
-            *(Setting("pair", "quick"), ". ", Setting("check_memory", False), " tries anyway."),
-        )
+class Plan(NamedTuple):
+    """How one model gets the weights that it will run on."""
+
+    source: Source
+    precision: str
+    fused: bool = False
+    entry: Entry | None = None  # to make from the source, unless that is ready as it is
+    fallback: Source | None = None  # what serves if the entry can't be made
+
+    @property
+    def size(self) -> float:
+        """The bytes of those weights."""
+        source, config = self.source, self.source.resolved_config
+        if self.fused and self.entry:  # the embeddings and the head each stay at 8 bits
+            table = config["vocab_size"] * config["hidden_size"]
+            in_layers = source.parameters - table * (1 if config["tie_word_embeddings"] else 2)
+            return float(2 * table + in_layers * FUSED_BITS[self.precision] / 8)
+        if source.precision:
+            return source.weights_bytes
+        return min(source.parameters * BYTES_PER_WEIGHT[self.precision], source.checkpoint_bytes)
+
+    @property
+    def memory_to_prepare(self) -> float:
+        source = self.source
+        if self.entry is None or (source.converted and not self.fused):
+            return 0
+        if source.converted:  # OpenVINO runs it on the calibration text
+            return RUNTIME_MEMORY + LOADED_OVERHEAD * source.weights_bytes
+        if self.fused:
+            return RUNTIME_MEMORY + LAYERWISE_ROWS * 4 * int(source.resolved_config["intermediate_size"])
+        return CONVERSION_OVERHEAD * source.checkpoint_bytes
+
+    def memory_to_run(self, spec: PairSpec) -> float:
+        """With its KV pool full, as in a busy server."""
+        source, tokens = self.source, pool_tokens(self.source.context_within(spec.max_context))
+        weights = self.size  # the fused pass maps them, and makes no copy
+        if not self.fused:
+            unpacked = UNPACKED_BYTES * source.parameters * (spec.on_cpu and not spec.on_x86)
+            weights, tokens = (
+                max(LOADED_OVERHEAD * weights, weights + unpacked),
+                tokens + BRANCHES * BRANCH_BLOCKS * BLOCK,
+            )
+        cache = tokens * source.cache_values_per_token * (4 if self.precision == "fp32" else 2)
+        return weights + cache + 4 * LOGIT_ROWS * int(source.config.get("vocab_size", 0))
+
+
+def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
+    """`plans` are the target's and the draft's."""
+    to_run = RUNTIME_MEMORY + sum(plan.memory_to_run(spec) for plan in plans)
+    to_prepare = RUNTIME_MEMORY + max(plan.memory_to_prepare for plan in plans)
+    if max(to_run, to_prepare) <= (available := machine.available_memory()):
+        return
+    need, fix = f"{size_text(to_run)} of memory to run", Message("lower ", Setting("max_context"))
+    if to_prepare > to_run:
+        need = f"{size_text(to_prepare)} of memory to prepare, once, and {size_text(to_run)} to run"
+        fix = Message("prepare them elsewhere")
+    if plans[0].precision != "int4" and not plans[0].source.came_converted:
+        fix = Message(fix, ", try ", Setting("precision", "int4"))
+    raise UserError(
+        *(f"These models need about {need}, and {size_text(available)} is free. Close other programs, ", fix),
+        *(", or choose smaller models, such as ", Setting("pair", "quick"), ". "),
+        *(Setting("check_memory", False), " tries anyway."),
+    )
+
+
+def disk_needs(plans: list[Plan]) -> dict[Path, float]:
+    pending = [plan for plan in plans if plan.entry]
+    # The converter first writes a full 16-bit copy, and deletes it afterwards.
+    scratch = max(
+        (2 * plan.source.parameters for plan in pending if not (plan.fused or plan.source.converted)), default=0
+    )
+    downloads = sum(sum(plan.source.downloads.values()) for plan in pending)
+    return {store_root(): scratch + sum(plan.size for plan in pending), Path(constants.HF_HUB_CACHE): downloads}
 
 
 def check_disk(needs: dict[Path, float]) -> None:

@@ -20,7 +20,6 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from core.backends.openvino import MODEL_FILE
 from core.errors import UserError
 
-BYTES_PER_WEIGHT = {"int4": 0.65, "int8": 1.0, "fp16": 2.0, "fp32": 4.0}
 CONVERTED_WEIGHTS = "openvino_model.bin"
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_OR_CODE = re.compile(
@@ -36,10 +35,12 @@ class Source:
     name: str
     folder: Path  # holds the configuration and the tokenizer, and perhaps not yet the weights
     parameters: int
-    converted: bool
+    converted: bool  # for OpenVINO
     weights_bytes: int = 0
     downloads: dict[str, int] = field(default_factory=dict)  # files still to fetch, with their sizes
     revision: str | None = None
+    precision: str = ""  # of converted or fused weights
+    fused: Path | None = None  # the folder of its weights for the fused pass, if it is to run on that
     came_converted: bool = False  # it was given as a conversion, so it has no other precision
     original_generation_file: Path | None = None  # for a conversion that may have lost it
 
@@ -48,11 +49,10 @@ class Source:
         """A Hub id, or a folder's name without its path."""
         return folder.name if (folder := Path(self.name).expanduser().resolve()).is_dir() else self.name
 
-    def size_at(self, precision: str) -> float:
-        """The bytes of its weights once converted. A converted model stays as it is, and none grows past 16 bits."""
-        if self.converted:
-            return self.weights_bytes
-        return min(self.parameters * BYTES_PER_WEIGHT[precision], max(self.weights_bytes, 2 * self.parameters))
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Of its weights as transformers loads them, at 16 bits or more."""
+        return max(self.weights_bytes, 2 * self.parameters)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Source:
             return config
         family = CONFIG_MAPPING[config["model_type"]]
         try:
-            resolved = dict(family.from_dict(config).to_dict())
+            resolved = dict(family.from_pretrained(self.folder).to_dict())
         except Exception as error:  # its validators raise errors of many kinds
             raise UserError(f"transformers can't use the config.json of {self.name}: {error}") from error
         if hasattr(family, "layer_types") and set(resolved["layer_types"] or []) == {"full_attention"}:
@@ -250,12 +250,13 @@ def inspect_folder(name: str, folder: Path) -> Source:
     except OSError as error:
         raise UserError(f"Can't read {error.filename}: {error.strerror}. Check its permissions.") from error
     if MODEL_FILE in weights:
-        return Source(name, folder, describe_converted(folder)[0], True, size, came_converted=True)
-    parameters = estimate_parameters(size, read_json(folder / "config.json"))
-    return Source(name, folder, parameters, False, size)
+        parameters, precision = describe_converted(folder)
+        return Source(name, folder, parameters, True, size, precision=precision, came_converted=True)
+    return Source(name, folder, estimate_parameters(size, folder), False, size)
 
 
-def estimate_parameters(size: int, config: dict[str, Any]) -> int:
+def estimate_parameters(size: int, folder: Path) -> int:
+    config = read_json(folder / "config.json")
     return size // (2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4)
 
 

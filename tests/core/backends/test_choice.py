@@ -10,9 +10,11 @@ from core.backends.llama import why_not_llama
 from core.backends.selfcheck import divergence
 from core.backends.uncached import read_afresh
 from core.models import selection
-from core.models.loading import OPENVINO_VARIANT, needs_another_target
+from core.models.loading import FUSED_VARIANT, OPENVINO_VARIANT, needs_another_target, variant
 from core.models.spec import PairSpec
 from core.models.store import prepare
+from core.models.store.checks import FUSED_ONLY
+from core.progress import silent
 from demo.view import wording
 from tests.models import run_job_here
 from tests.tiny_models import FUSABLE, write_fusable
@@ -29,7 +31,7 @@ def jobs_in_this_process():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FUSABLE)
+@pytest.mark.parametrize("family", [family for family in FUSABLE if family not in FUSED_ONLY])
 def test_a_family_gives_transformers_logits_with_no_original_at_hand(family, tmp_path):
     import torch
 
@@ -74,12 +76,25 @@ def test_the_paper_keeps_both_models_on_openvino_and_loads_them_on_first_use(qwe
     assert "(fused)" in wording.models(record.setup)
 
 
+def test_the_fused_variant_is_the_same_target_on_the_fused_pass(qwen, tiny_pair):
+    pair = load_pair(**qwen)
+    assert pair.setup.can_fuse and needs_another_target(pair, FUSED_VARIANT)
+    fused = variant(pair, FUSED_VARIANT, silent)
+    assert isinstance(fused.target, FusedModel) and fused.draft is not pair.draft
+    assert variant(fused, FUSED_VARIANT, silent) is fused
+    assert not tiny_pair.setup.can_fuse
+    with pytest.raises(UserError, match="can't run on the fused pass, because the fused pass needs heads"):
+        variant(tiny_pair, FUSED_VARIANT, silent)
+
+
 def test_a_wrong_pass_is_caught_at_load(qwen, monkeypatch):
     run = FusedModel._run
     monkeypatch.setattr(FusedModel, "_run", lambda self, rows: np.roll(run(self, rows), 1, axis=1))
     setup = load_pair(**qwen, kernels="fused").setup
     assert "fused" not in (setup.target.kernels, setup.draft.kernels)
-    assert "too far from OpenVINO's" in setup.path_reason and "too far from OpenVINO's" in setup.draft_path_reason
+    assert (
+        "too far from the original's" in setup.path_reason and "too far from the original's" in setup.draft_path_reason
+    )
 
 
 def test_what_stays_on_openvino_says_why(qwen, tiny, tiny_pair, monkeypatch):

@@ -72,11 +72,13 @@ def test_a_mac_races_on_the_stateful_path_with_no_precision_hint(tiny, monkeypat
 @pytest.mark.parametrize(("architecture", "needed"), [("x86_64", "5.0 GB"), ("arm64", "6.3 GB")])
 def test_a_macs_budget_allows_for_unpacked_weights(architecture, needed, monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    source = Source("a model", tmp_path, parameters=1_840_000_000, converted=True, weights_bytes=1_850_000_000)
+    source = Source(
+        "a model", tmp_path, parameters=1_840_000_000, converted=True, weights_bytes=1_850_000_000, precision="int8"
+    )
     monkeypatch.setattr(machine, "available_memory", lambda: 10**9)
     monkeypatch.setattr("platform.machine", lambda: architecture)
     with pytest.raises(UserError, match=f"about {needed} of memory"):
-        resources.check_memory(PairSpec(), [(source, "int8")])
+        resources.check_memory(PairSpec(), [resources.Plan(source, "int8")])
 
 
 @pytest.mark.parametrize("device", ["CPU", "GPU"])

@@ -221,8 +221,10 @@ def test_the_memory_check_asks_for_the_measured_peak(target, converted, context,
         keys = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
         (folder := tmp_path / str(parameters)).mkdir()
         (folder / "config.json").write_text(json.dumps(dict(zip(keys, shape, strict=True))))
-        source = Source("", folder, parameters, converted, parameters * (1 if converted else 2))
-        plans.append((source, "int8"))
+        source = Source(
+            "", folder, parameters, converted, parameters * (1 if converted else 2), precision="int8" * converted
+        )
+        plans.append(resources.Plan(source, "int8", entry=None if converted else Entry(folder)))
     monkeypatch.setattr(machine, "available_memory", lambda: 1.25 * peak)  # a race fills less than a full server
     resources.check_memory(PairSpec(max_context=context), plans)
     monkeypatch.setattr(machine, "available_memory", lambda: peak)

@@ -191,7 +191,7 @@ def test_a_real_model_is_fused_and_stays_close(small_pair, untimed):
     assert (record.setup.target.kernels, record.setup.draft.kernels, record.identical) == ("fused", "fused", True)
     text = pair.encode(record.prompt) + record.speculative.token_ids
     assert 0 < divergence(*(read_afresh(each.target, text, 40) for each in (small_pair, pair))).mean() < 0.015
-    assert "INT8 weights, and these are INT4" in small_pair.setup.draft_path_reason
+    assert (small_pair.setup.draft.kernels, small_pair.setup.draft.precision) == ("fused", "int4")
 
 
 @pytest.mark.slow
