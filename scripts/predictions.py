@@ -1,7 +1,7 @@
 """What a prediction that is not in the prompt adds to decode speed: `python -m scripts.predictions`."""
 
 from core import Settings, generate, load_pair
-from core.bench.trial import run_lanes
+from core.bench.study import run_lanes
 from core.racing import metrics
 from core.racing.contenders import BASELINE, CHALLENGER, CONTENDERS
 from core.racing.lane import Entrant

@@ -1,15 +1,21 @@
-"""What a model's generation_config.json forbids or favours, by transformers' own logits processors.
+"""What is forbidden or favoured before sampling: by the model's generation_config.json, the caller, and a grammar.
 
-Its sampling and beam settings are left out: those are the caller's to choose, and greedy is the default.
+Each is a function of the text alone, so a rejected guess leaves no trace. The config's sampling and beam settings are
+left out: those are the caller's to choose, and greedy is the default.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from core.backends.base import Logits
-from core.errors import UserError
+import numpy as np
 
-# For each option: its processor, and that one's arguments, given the option's value and the answer's Constraints.
+from core.backends.base import Logits
+from core.decoding.grammar import Grammar
+from core.decoding.settings import DecodingSettings
+from core.errors import Setting, UserError
+from core.models.pair import Pair
+
+# For each option: transformers' processor, and its arguments, from the option's value and the answer's Constraints.
 PROCESSORS: dict[str, tuple[str, Callable[[Any, Any], tuple[Any, ...]]]] = {
     "sequence_bias": ("SequenceBiasLogitsProcessor", lambda value, _: (value,)),
     "no_repeat_ngram_size": ("NoRepeatNGramLogitsProcessor", lambda value, _: (value,)),
@@ -24,23 +30,35 @@ PROCESSORS: dict[str, tuple[str, Callable[[Any, Any], tuple[Any, ...]]]] = {
 
 
 class Constraints:
-    """They bind the target alone. A guess that breaks one is rejected like any other."""
-
-    def __init__(self, config: Mapping[str, Any], stop_tokens: frozenset[int], start: int, end: int) -> None:
+    def __init__(self, pair: Pair, settings: DecodingSettings, grammar: Grammar | None, start: int, end: int) -> None:
         """The answer begins at position `start` of the text, and ends by `end`."""
-        self.eos, self.start, self.end = sorted(stop_tokens), start, end
+        self.eos, self.start, self.end = sorted(pair.stop_tokens), start, end
+        self._settings, self._grammar, config = settings, grammar, pair.generation_config
         self._processors = [self._processor(name, config[name]) for name in PROCESSORS if config.get(name)]
+        if settings.logit_bias and max(settings.logit_bias) >= (size := pair.target.vocabulary):
+            raise UserError("Each token id in ", Setting("logit_bias"), f" must be from 0 to {size - 1:,}.")
 
     def apply(self, logits: Logits, text: list[int]) -> Logits:
-        if not self._processors:
-            return logits
-        import torch
+        """For the target. Its config binds it alone: a guess that breaks that is rejected like any other."""
+        if self._processors:
+            import torch
 
-        tokens, scores = torch.tensor([text]), torch.tensor(logits[None])
-        for processor in self._processors:
-            scores = processor(tokens, scores)
-        constrained: Logits = scores[0].numpy()
-        return constrained
+            tokens, scores = torch.tensor([text]), torch.tensor(logits[None])
+            for processor in self._processors:
+                scores = processor(tokens, scores)
+            if (steered := self.steer(scores[0].numpy(), text)).max() > -np.inf:  # otherwise the grammar prevails
+                return steered
+        return self.steer(logits, text)
+
+    def steer(self, logits: Logits, text: list[int]) -> Logits:
+        """For both models: the caller's bias, OpenAI's penalties on the answer's own tokens, and the grammar."""
+        settings = self._settings
+        if settings.logit_bias or settings.frequency_penalty or settings.presence_penalty:
+            logits = logits.copy()
+            logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
+            seen, counts = np.unique(np.array(text[self.start :], np.intp), return_counts=True)
+            logits[seen] -= settings.frequency_penalty * counts + settings.presence_penalty
+        return np.where(self._grammar.allowed(text), logits, np.float32(-np.inf)) if self._grammar else logits
 
     def _processor(self, name: str, value: Any) -> Any:
         import transformers  # takes seconds, and few models have such options

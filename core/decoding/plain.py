@@ -6,7 +6,8 @@ from core.decoding.work import StepOutput, Work, forward, prefill
 
 
 def first_token(answer: Answer, cache: Sequence) -> Work[None]:
-    logits = yield from prefill(cache, answer.token_ids[cache.length : answer.prompt_length], "prefill")
+    score = answer.score_prompt if answer.prompt_logprobs else None
+    logits = yield from prefill(cache, answer.token_ids[cache.length : answer.prompt_length], "prefill", score)
     # A preempted answer is recomputed as it was decoded. As part of the prompt, it would round differently.
     while cache.length < len(answer.token_ids):
         yield StepOutput("prefill")

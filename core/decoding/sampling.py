@@ -25,7 +25,7 @@ class Distribution(NamedTuple):
 
 
 def distribution(logits: Logits, text: list[int], settings: DecodingSettings) -> Distribution:
-    """Repetition penalty, temperature, top-k, then top-p: the order that transformers uses."""
+    """Repetition penalty, temperature, top-k, top-p, then min-p: the order that transformers uses."""
     return filtered(penalize(logits, text, settings.repetition_penalty), settings)
 
 
@@ -38,6 +38,8 @@ def filtered(logits: Logits, settings: DecodingSettings) -> Distribution:
         logits = logits[tokens]
     probabilities = softmax(logits, settings.temperature)
     kept = _nucleus(probabilities, settings.top_p) if settings.top_p < 1 else np.flatnonzero(probabilities)
+    if settings.min_p:
+        kept = kept[probabilities[kept] >= settings.min_p * probabilities.max()]
     return Distribution(tokens[kept], probabilities[kept] / probabilities[kept].sum())
 
 

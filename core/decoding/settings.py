@@ -2,18 +2,21 @@
 
 import re
 import secrets
+import warnings
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from core.backends.base import MAX_K
 from core.decoding.logprobs import MAX_TOP_LOGPROBS
+from core.decoding.schema import MAX_SCHEMA, as_schema
 from core.errors import Setting, UserError
 from core.models.pair import Pair
 
 MAX_STOPS, LONGEST_STOP = 16, 200
 LONGEST_PREDICTION = 200_000  # characters: some 50,000 tokens, which take about 0.1 s to index
 SEEDS = 2**32
+MAX_BIASES = 1024
 ESCAPES = {"\\n": "\n", "\\\\": "\\"}  # in a typed stop text, which takes one line
 
 Seed = Annotated[int, BeforeValidator(lambda seed: secrets.randbelow(SEEDS) if seed in (-1, "-1") else seed)]
@@ -29,6 +32,14 @@ Stops = Annotated[
     Field(max_length=MAX_STOPS),
     BeforeValidator(lambda stop: () if stop is None else (stop,) if isinstance(stop, str) else stop),
 ]
+TopLogprobs = Annotated[int | None, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Biases = Annotated[
+    dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=MAX_BIASES),
+    BeforeValidator(lambda biases: {} if biases is None else biases),
+]
+
+warnings.filterwarnings("ignore", 'Field name "schema" in "DecodingSettings"')  # it hides a method that is deprecated
 
 
 class DecodingSettings(BaseModel):
@@ -40,8 +51,12 @@ class DecodingSettings(BaseModel):
     temperature: float = Field(default=0.0, ge=0, le=5, description="from 0 (greedy) to 5")
     top_p: float = Field(default=1.0, gt=0, le=1, description="above 0 and at most 1 (off)")
     top_k: int = Field(default=0, ge=0, description="a whole number, 0 (off) or more")
+    min_p: float = Field(default=0.0, ge=0, le=1, description="from 0 (off) to 1")
     # None is the model's own. A record holds the number that was used.
     repetition_penalty: float | None = Field(default=None, ge=0.1, le=5, description="from 0.1 to 5 (1 is off)")
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2, description="from -2 to 2 (0 is off)")
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2, description="from -2 to 2 (0 is off)")
+    logit_bias: Biases = Field(default={}, description=f"a map of up to {MAX_BIASES:,} token ids to -100 up to 100")
     seed: Seed = Field(default=0, ge=0, lt=SEEDS, description="a whole number from 0 to 4,294,967,295, or -1 for any")
     k: Annotated[int, Field(ge=1, le=MAX_K)] | Literal["auto"] = Field(
         default="auto", description=f"auto or a whole number from 1 to {MAX_K}"
@@ -53,8 +68,11 @@ class DecodingSettings(BaseModel):
     system: OptionalText = Field(default=None, description="text")
     stop: Stops = Field(default=(), description=f"up to {MAX_STOPS} texts, each of 1 to {LONGEST_STOP} characters")
     think: bool = Field(default=False, description="true or false")
-    logprobs: int | None = Field(
-        default=None, ge=0, le=MAX_TOP_LOGPROBS, description=f"a whole number from 0 to {MAX_TOP_LOGPROBS}"
+    ignore_eos: bool = Field(default=False, description="true or false")
+    logprobs: TopLogprobs = Field(default=None, description=f"a whole number from 0 to {MAX_TOP_LOGPROBS}")
+    prompt_logprobs: TopLogprobs = Field(default=None, description=f"a whole number from 0 to {MAX_TOP_LOGPROBS}")
+    schema: Annotated[dict[str, Any] | None, BeforeValidator(as_schema)] = Field(  # type: ignore[assignment]
+        default=None, description=f"a JSON Schema: a JSON object of up to {MAX_SCHEMA:,} characters"
     )
     prediction: Predicted = Field(default="", description=f"text of up to {LONGEST_PREDICTION:,} characters")
 

@@ -5,7 +5,7 @@ yields a `StepOutput` at the end of each step. So it holds no clock and knows no
 and the same code runs alone in a race or with many others in a batch.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self, TypeVar
 
@@ -64,10 +64,21 @@ def verify(sequence: Sequence, tree: list[Node], width: int) -> Work[dict[Node, 
     return dict(zip(tree, rows, strict=True))
 
 
-def prefill(sequence: Sequence, tokens: list[int], kind: Literal["prefill", "draft_prefill"]) -> Work[Logits]:
-    """Feed a prompt in chunks, each but the last a step of its own, and return the logits after it."""
+def prefill(
+    sequence: Sequence,
+    tokens: list[int],
+    kind: Literal["prefill", "draft_prefill"],
+    score: Callable[[int, Logits], None] | None = None,
+) -> Work[Logits]:
+    """Feed a prompt in chunks, each but the last a step of its own, and return the logits after it.
+
+    `score` is given each chunk's first position, and the logits after each of its tokens.
+    """
     for number, chunk in enumerate(chunks(tokens, sequence.model.prefill_chunk)):
         if number:
             yield StepOutput(kind)
-        logits: Logits = (yield Feed(sequence, chunk, is_prompt=True))[0]
+        rows = yield Feed(sequence, chunk, len(chunk) if score else 1, is_prompt=True)
+        if score:
+            score(sequence.length - len(chunk), rows)
+    logits: Logits = rows[-1]
     return logits

@@ -14,7 +14,7 @@ from core.drafters.draft_model import DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
 
-SUREST = 0.98  # no guess is certain
+SUREST = 0.98  # no guess is certain, unless a grammar forces it
 SHORTLIST = 40  # of the draft's tokens are ranked; the rest are too unlikely to repay the time
 SHORTLIST_SPAN = 10.0  # in logits under the best: a quick first cut
 FAN = 5  # children of a node; the target's token is among the draft's first five 92% of the time
@@ -90,7 +90,9 @@ class Chances:
         """What the drafters that cost nothing suggest after a node, likeliest first."""
         guessed, guesses = [guess.token for guess in parent.path], dict[int, Node]()
         for drafter in self._others:
-            for token, claimed, match in drafter.draft(guessed):
+            for token, claimed, match in drafter.allowed_draft(guessed):
+                if claimed == 1:
+                    return [Node(token, parent, drafter.name, 1.0)]
                 kind = drafter.name, int(claimed * BANDS)
                 self._claims.append((parent, kind, token, claimed))
                 chance = min(SUREST, claimed * self._calibration[kind])
@@ -107,9 +109,11 @@ class Chances:
     def with_draft(self, parent: Node, free: list[Node], logits: Logits) -> list[Node]:
         """A node's children once the draft model has expanded it. Free guesses that stay keep their nodes."""
         assert self._model
-        self._back_off.shortlists[parent] = tokens = shortlist(logits)
+        text = self._answer.token_ids + [guess.token for guess in parent.path]
+        steered = self._answer.constraints.steer(logits, text)
+        self._back_off.shortlists[parent] = tokens = shortlist(steered)
         if self._answer.settings.same_text:
-            drafted = self._ranked(parent, free, logits, tokens)
+            drafted = self._ranked(parent, text, free, steered, tokens)
         else:  # rejection sampling needs one guess, really drawn from the draft's distribution
             drafted = [self._model.draw(parent, logits)]
             drafted[0].chance = FITTED.first_choice
@@ -123,7 +127,7 @@ class Chances:
         for new in drafted:
             guess = guesses.setdefault(new.token, new)
             from_others, from_draft = (0.0 if guess is new else _chance(guess)), scale * _chance(new)
-            guess.chance, guess.logits, guess.drawn_from = from_others + from_draft, logits, new.drawn_from
+            guess.chance, guess.logits, guess.drawn_from = from_others + from_draft, steered, new.drawn_from
             if _takes_credit(from_draft, alone.get(guess, 0.0)) or new.drawn_from:
                 guess.source = new.source
         if not self._answer.settings.same_text:
@@ -139,7 +143,9 @@ class Chances:
         self._back_off.accept(truth, len(self._answer.output_ids))
         self._claims = []
 
-    def _ranked(self, parent: Node, free: list[Node], logits: Logits, tokens: NDArray[np.intp]) -> list[Node]:
+    def _ranked(
+        self, parent: Node, text: list[int], free: list[Node], logits: Logits, tokens: NDArray[np.intp]
+    ) -> list[Node]:
         """The likeliest of the draft's shortlisted tokens.
 
         Under the coupled rule the target takes the token with the highest logit + temperature × noise,
@@ -147,7 +153,7 @@ class Chances:
         doubt is only how far they are from the target's, just as in greedy decoding.
         """
         assert self._model
-        settings, text = self._answer.settings, self._answer.token_ids + [guess.token for guess in parent.path]
+        settings = self._answer.settings
         penalized = penalize(logits, text, settings.repetition_penalty)
         suggested = {guess.token: _chance(guess) for guess in free}
         scores = penalized[tokens] + agreement(tokens, suggested)

@@ -1,16 +1,18 @@
 """Guessing with a small model, whose KV cache follows the text through rejections."""
 
+import numpy as np
+
 from core.backends.base import Feed, Logits
 from core.backends.blocks import BLOCK, prefix_keys
 from core.decoding.answer import Answer
 from core.decoding.sampling import distribution
-from core.decoding.settings import DecodingSettings
 from core.decoding.tree import Node
 from core.decoding.work import StepOutput, Work, prefill
 from core.drafters.drafter import Drafter
 from core.errors import Message, Setting
 from core.models.pair import Pair
 
+NEVER = -1e4  # the logit of a token that the draft lacks; finite, so that no sum of them is undefined
 OPENING = 8  # a shortened text keeps its first tokens, on which attention leans heavily
 LONGEST_CATCH_UP = 24  # a draft that lags by more tokens than this prefills them
 
@@ -35,7 +37,7 @@ class DraftModel(Drafter):
         self.cache = self._model.open(min(self._longest_text(), self._model.max_context), exact=False, reserved=0)
 
     @classmethod
-    def serves(cls, pair: Pair, settings: DecodingSettings) -> bool:
+    def serves(cls, pair: Pair, answer: Answer) -> bool:
         return pair.draft is not None and pair.draft_tokenizer is None
 
     @staticmethod
@@ -96,6 +98,7 @@ class DraftModel(Drafter):
     def draw(self, parent: Node, logits: Logits) -> Node:
         """A guess that is sampled as the target's tokens are, with the same settings."""
         text = self.answer.token_ids + [guess.token for guess in parent.path]
+        logits = self.answer.constraints.steer(logits, text)
         q = distribution(logits, text, self.answer.settings)
         return Node(self.answer.rule.draw(q, len(text)), parent, self.name, drawn_from=q, logits=logits)
 
@@ -137,4 +140,5 @@ class DraftModel(Drafter):
         return [token if token < self._model.vocabulary else 0]  # vocabularies may be padded unequally
 
     def _for_target(self, logits: Logits) -> Logits:
-        return logits[: self._vocabulary]
+        lacking = self._vocabulary - len(logits)
+        return np.pad(logits, (0, lacking), constant_values=NEVER) if lacking > 0 else logits[: self._vocabulary]

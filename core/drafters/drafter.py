@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
 from core.decoding.answer import Answer
-from core.decoding.settings import DecodingSettings
 from core.decoding.tree import Node
 from core.models.pair import Pair
 
 
 class Suggestion(NamedTuple):
     token: int
-    chance: float  # a rough one will do: the policy corrects it by how the drafter fares
+    chance: float  # a rough one will do, since the policy corrects it by how the drafter fares; 1 is a promise
     match: int = 0  # how many tokens before it the drafter has seen together, if it works that way
 
 
@@ -26,7 +25,7 @@ class Drafter(ABC):
         self.pair, self.answer = pair, answer
 
     @classmethod
-    def serves(cls, pair: Pair, settings: DecodingSettings) -> bool:
+    def serves(cls, pair: Pair, answer: Answer) -> bool:
         return True
 
     @staticmethod
@@ -43,6 +42,14 @@ class Drafter(ABC):
         A drafter that needs a model's pass subclasses `DraftModel` instead, so that its cost is weighed.
         """
         return []
+
+    def allowed_draft(self, guessed: list[int]) -> list[Suggestion]:
+        """The same, less what the grammar forbids."""
+        suggestions, grammar = self.draft(guessed), self.answer.grammar
+        if not (grammar and suggestions):
+            return suggestions
+        allowed = grammar.allowed(self.answer.token_ids + guessed)
+        return [each for each in suggestions if allowed[each.token]]
 
     def accept(self, last: Node) -> None:  # noqa: B027
         """After a round that kept the guesses down to `last`. They are in the answer by now."""

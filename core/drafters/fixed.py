@@ -39,6 +39,6 @@ class FixedChain:
         guesses = [
             Node(token, parent, drafter.name, chance, match=match)
             for drafter in self.others
-            for token, chance, match in drafter.draft(guessed)
+            for token, chance, match in drafter.allowed_draft(guessed)
         ]
         return max(guesses, key=lambda guess: guess.chance or 0, default=None)

@@ -14,13 +14,11 @@ import numpy as np
 from core.backends.base import Logits
 from core.backends.blocks import BLOCK
 from core.decoding.answer import Answer
-from core.decoding.settings import DecodingSettings
-from core.drafters.draft_model import DraftModel
+from core.drafters.draft_model import NEVER, DraftModel
 from core.errors import UserError
 from core.models.pair import Pair
 from core.models.tokenizer import Tokenizer
 
-NEVER = -1e4  # the logit of a token that the draft lacks; finite, so that no sum of them is undefined
 SPELLING_ROOM = 2  # the draft's tokens for each of the target's; past that it looks back only so far
 
 
@@ -67,7 +65,7 @@ class ForeignDraft(DraftModel):
         super().__init__(pair, answer)
 
     @classmethod
-    def serves(cls, pair: Pair, settings: DecodingSettings) -> bool:
+    def serves(cls, pair: Pair, answer: Answer) -> bool:
         return pair.draft is not None and pair.draft_tokenizer is not None
 
     def _prompt(self) -> list[int]:

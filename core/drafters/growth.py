@@ -9,6 +9,7 @@ where rows are cheap, and a chain or nothing where they are costly.
 
 *Expansion.* A pass of the draft model expands a few nodes. It gives them children, and shows up the free guesses
 under them that are wrong. Passes go on while the tokens that they add, and the rows that they spare, beat their price.
+A node whose child the grammar forces needs no expanding, and only rides along on the way to one that does.
 
 *Leaving the draft out.* It isn't run while even its best chain would save no time. One that is far behind the text
 catches up only if the free drafters are slower than it would be, and the rest of the answer should repay that.
@@ -26,6 +27,7 @@ from core.drafters.chances import SUREST, Chances
 from core.drafters.draft_model import LONGEST_CATCH_UP, DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
+from core.drafters.forced import Forced
 from core.models.costs import Costs
 
 PACE_MEMORY = 0.9  # each round: the pace is that of about the last ten
@@ -71,7 +73,8 @@ class GrowingTree:
                 break
             self._time += costs.draft_pass(self._start)
             for node, logits in zip(nodes, (yield from model.forward(nodes, costs.draft_width)), strict=True):
-                self._children[node] = self._chances.with_draft(node, self._children_of(node), logits)
+                if not self._has_forced_child(node):
+                    self._children[node] = self._chances.with_draft(node, self._children_of(node), logits)
             paths = self._likeliest(root, limit)
 
         self._choose_width(paths, prices, pace)
@@ -106,11 +109,14 @@ class GrowingTree:
             self._children[node] = self._chances.free_guesses(node)
         return self._children[node][: None if self._branches else 1]
 
+    def _has_forced_child(self, node: Node) -> bool:
+        return any(child.source == Forced.name and child.chance == 1 for child in self._children_of(node))
+
     def _worth_expanding(
         self, model: DraftModel, paths: dict[Node, float], limit: int, row_price: float
     ) -> tuple[list[Node], float]:
         """The nodes for the draft's next pass, and the tokens that expanding them is expected to add."""
-        nodes, gain, room = list[Node](), 0.0, self._costs.draft_width
+        nodes, riding, gain, room = list[Node](), list[Node](), 0.0, self._costs.draft_width
         if not model.has_cached(next(iter(paths))):
             room = max(1, room + 1 - model.lag)
         rows_under = Counter(
@@ -124,12 +130,16 @@ class GrowingTree:
             ):
                 continue
             # A pass can also follow a node on into its free guesses, and so go several levels deep.
-            if node.parent is None or model.has_cached(node.parent) or node.parent in nodes:
+            if node.parent is None or model.has_cached(node.parent) or node.parent in [*nodes, *riding]:
+                if self._has_forced_child(node):
+                    riding.append(node)
+                    continue
                 nodes.append(node)
                 missed = SUREST - sum(child.chance or 0 for child in self._children_of(node)[:1])
                 gain += max(0.0, FITTED.expansion_yield * probability * missed * self._chances.first_choice - row_price)
                 gain += missed * rows_under[node] * row_price
-        return depth_first(nodes), gain
+        ancestors = {guess.parent for node in nodes for guess in node.path}
+        return depth_first([node for node in riding if node in ancestors] + nodes), gain
 
     def _choose_width(self, paths: dict[Node, float], prices: list[float], pace: float) -> None:
         gains = list(accumulate(paths.values()))

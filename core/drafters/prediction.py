@@ -9,7 +9,6 @@ from bisect import bisect_left
 from collections import defaultdict
 
 from core.decoding.answer import Answer
-from core.decoding.settings import DecodingSettings
 from core.drafters.drafter import Drafter, Suggestion
 from core.drafters.fitted import FITTED
 from core.drafters.lookup import SUGGESTIONS, match_length
@@ -40,8 +39,8 @@ class Prediction(Drafter):
         self._used, self._matched = set[int](), set[int]()  # places in the prediction, and in the answer
 
     @classmethod
-    def serves(cls, pair: Pair, settings: DecodingSettings) -> bool:
-        return bool(settings.prediction)
+    def serves(cls, pair: Pair, answer: Answer) -> bool:
+        return bool(answer.settings.prediction)
 
     @staticmethod
     def narrate(text: str, match: int) -> str:

@@ -15,6 +15,7 @@ from core.drafters import DRAFTERS
 from core.drafters.draft_model import DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fixed import FixedChain
+from core.drafters.forced import Forced
 from core.drafters.growth import GrowingTree
 from core.errors import Setting, UserError
 from core.models.costs import Costs
@@ -40,18 +41,21 @@ class Request:
         """`on_step` is called while the clock stands still, on whichever thread ran the step."""
         self.pair, self.answer, self.on_step, self.arrival = pair, answer, on_step, next(_arrivals)
         asked = [kind for kind in DRAFTERS if drafter in ("auto", kind.name)]
-        self._kinds = [kind for kind in asked if kind.serves(pair, answer.settings)]
+        self._kinds = [kind for kind in asked if kind.serves(pair, answer)]
         if asked and not self._kinds:
             raise UserError(asked[0].unserved, " Or use ", Setting("drafter", "auto"), ".")
+        if self._kinds and answer.grammar and Forced not in self._kinds:  # whoever drafts, forced tokens are free
+            self._kinds.insert(0, Forced)
         # Pausing would spoil a timing. And rejection sampling's text depends on the drafters' state, which it loses.
         self.is_preemptible = on_step is None and (answer.settings.same_text or not self._kinds)
         # Only the prompt is cached: an answer is computed token by token, which rounds differently.
         # Its last two tokens are always prefilled, one for its logits, and one so that it isn't alone.
         self._keys = prefix_keys(answer.owner, answer.token_ids[:-2])
-        self.reuse_limit = answer.prompt_length
+        self.reuse_limit = 0 if answer.prompt_logprobs else answer.prompt_length  # the cache holds no logits
         self.feed: Feed | None = None  # what its decoder is waiting for
         self.draft: DraftModel | None = None
         self.passes = 0  # of the target, that gave tokens
+        self.drafted = self.accepted = 0  # guesses that were verified, and those kept
         self.has_begun = self.is_decoding = self.is_cancelled = self.is_closed = False
         self.error: BaseException | None = None
         self._fed_at = 0  # the length of the feed's sequence before it
@@ -134,6 +138,7 @@ class Request:
         if not output:
             return
         self.passes += bool(output.tokens)
+        self.drafted, self.accepted = self.drafted + len(output.guesses), self.accepted + output.kept
         self.is_decoding |= bool(output.tokens)
         if output.kind == "prefill":
             self.pair.target.pool.cache(self.cache, self._keys_up_to(self.cache.length))
