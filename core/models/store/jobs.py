@@ -39,6 +39,8 @@ def run_job(job: Callable[..., None], out: Path, doing: str, report: Report, **a
             "PYTHONPATH": search_path,
             "PYTHONSAFEPATH": "1",
             "PYTHONUTF8": "1",  # NNCF prints tables that Windows' own code pages can't encode
+            # NumPy's BLAS ignores CPU quotas, and its idle threads spin on the cores that the others need.
+            "OPENBLAS_NUM_THREADS": str(arguments.get("threads", 1)),
         }
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as child:
             began = time.monotonic()
