@@ -1,7 +1,9 @@
 """Messages: the form that every prompt takes first. `Pair.encode_prompt` makes them text, and then tokens."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
@@ -20,10 +22,32 @@ class Message(BaseModel):
     content: str
 
 
+class ToolCall(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    name: str
+    arguments: Any  # an object, unless the call was cut off
+
+
+class CallingTurn(Message):
+    """The assistant's turn, where it called tools."""
+
+    calls: tuple[ToolCall, ...]
+
+
+class ToolResult(Message):
+    """Its role is the user's, since its content is no more to be trusted than theirs."""
+
+    call_id: str
+
+
 PromptLike = str | Sequence[Message | Mapping[str, Any]]
 
 
-def as_messages(prompt: PromptLike, system: str | None = None, may_be_blank: bool = False) -> tuple[Message, ...]:
+def as_messages(
+    prompt: PromptLike, system: str | None = None, may_be_blank: bool = False, with_tools: bool = False
+) -> tuple[Message, ...]:
     """Make the checks that need no model. `system` is added where the conversation has no system message."""
     turns: object = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(turns, Sequence) or isinstance(turns, bytes):
@@ -31,7 +55,7 @@ def as_messages(prompt: PromptLike, system: str | None = None, may_be_blank: boo
     if not turns:
         raise UserError(f"The conversation is empty. Give text, or a list such as [{EXAMPLE}].")
     name = "The prompt" if isinstance(prompt, str) else "Turn {}"
-    messages = [_message(turn, name.format(number)) for number, turn in enumerate(turns, 1)]
+    messages = [_message(turn, name.format(number), with_tools) for number, turn in enumerate(turns, 1)]
     questions = [message.content for message in messages if message.role == "user"]
     if not (may_be_blank or (questions and questions[-1].strip())):
         name = f"Turn {len(questions)}" if len(questions) > 1 else "The prompt"
@@ -41,7 +65,7 @@ def as_messages(prompt: PromptLike, system: str | None = None, may_be_blank: boo
     return tuple(messages)
 
 
-def _message(turn: object, name: str) -> Message:
+def _message(turn: object, name: str, with_tools: bool = False) -> Message:
     if isinstance(turn, Message):
         turn = turn.model_dump()
     if not isinstance(turn, Mapping):
@@ -49,14 +73,31 @@ def _message(turn: object, name: str) -> Message:
     given = turn.get("role")
     role = given.strip().lower() if isinstance(given, str) else None
     role = "system" if role == "developer" else role  # OpenAI's newer word for it
-    if role not in get_args(Role):
+    if role not in get_args(Role) and not (with_tools and role == "tool"):
         problem = "no role" if given is None else f"the role {given!r:.40}"
-        raise UserError(f"{name} has {problem}. Use system, user or assistant.")
+        raise UserError(f"{name} has {problem}. Use system, user{', tool' * with_tools} or assistant.")
     content = turn.get("content")
     content = _text("" if content is None and role == "assistant" else content, name)  # as clients replay a turn
     if not content.isascii() and HALF_A_CHARACTER.search(content):
         raise UserError(f"{name} holds bytes that aren't valid text. Save it as UTF-8, or retype it.")
+    if role == "tool":
+        return ToolResult(role="user", content=content, call_id=str(turn.get("tool_call_id") or ""))
+    if calls := turn.get("tool_calls"):
+        if not (with_tools and role == "assistant" and isinstance(calls, list | tuple)):
+            raise UserError(f"{name} has tool_calls, which only an assistant's turn outside a race may list.")
+        return CallingTurn(role="assistant", content=content, calls=tuple(_call(call, name) for call in calls))
     return Message.model_validate({"role": role, "content": content})
+
+
+def _call(call: object, name: str) -> ToolCall:
+    match call:
+        case {"function": {"name": str(called)} as function}:
+            arguments = function.get("arguments") or {}
+            with suppress(TypeError, ValueError, RecursionError):  # OpenAI has them as text, and templates as data
+                arguments = json.loads(arguments)
+            return ToolCall(id=str(call.get("id") or ""), name=called, arguments=arguments)
+    example = '{"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}'
+    raise UserError(f"{name} has a tool call with no function's name. Write it as {example}.")
 
 
 def _text(content: object, name: str) -> str:

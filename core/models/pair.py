@@ -1,7 +1,7 @@
 """A loaded target and draft, with all that a race needs to know of them."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from types import SimpleNamespace
@@ -50,7 +50,9 @@ class Pair:
         texts = self.generation_config.get("stop_strings") or ()
         return (texts,) if isinstance(texts, str) else tuple(filter(None, texts))
 
-    def encode_prompt(self, prompt: PromptLike | list[int], settings: Phrasing) -> EncodedPrompt:
+    def encode_prompt(
+        self, prompt: PromptLike | list[int], settings: Phrasing, tools: Sequence[dict[str, Any]] = ()
+    ) -> EncodedPrompt:
         """The one way in for a prompt: messages, then text, then tokens. Token ids are taken as they are."""
         if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
             tokens = cast(list[int], prompt)
@@ -64,7 +66,7 @@ class Pair:
         if isinstance(prompt, list | tuple) and tokenizer.is_chat(raw):
             self._check_length(len(prompt), "at least ", len(prompt))
         may_be_blank = raw or not isinstance(prompt, str)  # programs send such turns, but a blank question is a slip
-        messages = as_messages(cast(PromptLike, prompt), settings.system, may_be_blank)
+        messages = as_messages(cast(PromptLike, prompt), settings.system, may_be_blank, with_tools=True)
         turns = sum(message.role == "user" for message in messages)
 
         # 2. Text. A huge one is refused before the template, which may only trim turns and drop earlier thoughts.
@@ -72,7 +74,7 @@ class Pair:
         if tokenizer.estimate_over(limit, kept):
             everything = "".join(message.content for message in messages)
             self._check_length(tokenizer.estimate_over(limit, everything), "about ", turns)
-        text = tokenizer.render(messages, raw, settings.think)
+        text = tokenizer.render(messages, raw, settings.think, tools)
         self._check_length(tokenizer.estimate_over(limit, text), "about ", turns)
 
         # 3. Tokens.

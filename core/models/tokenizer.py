@@ -10,10 +10,11 @@ from typing import Any, Self
 
 import tokenizers
 
-from core.conversation import Message
+from core.conversation import HALF_A_CHARACTER, Message
 from core.errors import Message as Note
 from core.errors import Setting, UserError
 from core.models import chat, vocabulary
+from core.models.tools import GENERAL, CallFormat, Json, as_plain_turns
 
 LEAST_VOCABULARY = 16  # given no files, transformers makes up a tokenizer of a few tokens
 SAMPLE = "the sea is blue"  # even a tokenizer without capitals or line breaks must give this back
@@ -68,13 +69,17 @@ class Tokenizer:
     def encode_conversation(self, messages: Sequence[Message], raw: bool = False, think: bool = False) -> list[int]:
         return self.encode_rendered(self.render(messages, raw, think), raw)
 
-    def render(self, messages: Sequence[Message], raw: bool, think: bool) -> str:
+    def render(self, messages: Sequence[Message], raw: bool, think: bool, tools: Sequence[Json] = ()) -> str:
         """Messages as text: through the chat template, or joined. Control tokens in them are escaped, unless raw."""
         if not raw:
-            messages = [turn.model_copy(update={"content": self._escape(turn.content, turn.role)}) for turn in messages]
+            messages, tools = [self._escape_turn(turn) for turn in messages], self._escape(list(tools))
         if self.is_chat(raw):
-            return chat.render(self.pretrained, messages, think)
-        return "\n\n".join(message.content for message in messages)
+            return chat.render(self.pretrained, messages, think, list(tools), self.call_format)
+        return "\n\n".join(message.content for message in as_plain_turns(messages, list(tools), GENERAL))
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        return chat.call_format(self.pretrained)
 
     def encode_rendered(self, text: str, raw: bool) -> list[int]:
         tokens = self._encode_escaped(text) if MARK in text else self.encode_part(text)
@@ -113,9 +118,20 @@ class Tokenizer:
         sample = self._backend.encode("a")
         return list(sample.ids[: [*sample.sequence_ids, 0].index(0)])  # a token that was added has no sequence id
 
-    def _escape(self, text: str, role: str) -> str:
-        pattern = self._control_pattern[role == "assistant"]
-        return pattern.sub(lambda typed: f"{MARK}{self._backend.token_to_id(typed[0])}.", text)
+    def _escape_turn(self, turn: Message) -> Message:
+        fields = self._escape(turn.model_dump(exclude={"content"}))
+        return type(turn)(**fields, content=self._escape(turn.content, by_model=turn.role == "assistant"))
+
+    def _escape(self, data: Any, by_model: bool = False) -> Any:
+        """A text, or each text in some JSON data."""
+        if isinstance(data, dict):
+            return {self._escape(key): self._escape(value) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self._escape(item) for item in data]
+        if not isinstance(data, str):
+            return data
+        data = HALF_A_CHARACTER.sub("\ufffd", data)  # JSON can spell one
+        return self._control_pattern[by_model].sub(lambda typed: f"{MARK}{self._backend.token_to_id(typed[0])}.", data)
 
     def _unescape(self, text: str) -> str:
         return re.sub(rf"{MARK}(\d+)\.", lambda escaped: self._backend.id_to_token(int(escaped[1])), text)
@@ -181,6 +197,11 @@ class Tokenizer:
     def special(self, token: int) -> str:
         """How a token that adds no text is spelled."""
         return "" if self.bytes_of(token) else self._backend.id_to_token(token) or ""
+
+    def special_id(self, name: str) -> int | None:
+        """The token of this name, if it is one that adds no text."""
+        token = self._backend.token_to_id(name)
+        return None if token is None or self.bytes_of(token) else int(token)
 
     def decode(self, tokens: Sequence[int], raw: bool = True) -> str:
         """The text that `stream` gives."""

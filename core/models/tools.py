@@ -1,0 +1,127 @@
+"""Tools that a model may call, in OpenAI's shapes, and the formats in which models write their calls."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from core.conversation import CallingTurn, Message, ToolResult
+from core.errors import Setting, UserError
+
+Json = dict[str, Any]
+MOST_TOOLS = 128  # as OpenAI takes
+NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {…}}}'
+
+
+class CallFormat(NamedTuple):
+    """Calls are written as tag + opening + call + separator + call + closing. Each is {"name": …, "arguments": …}."""
+
+    sign: str  # a template that asks for this format says this about its tools
+    tag: str  # with none, a call is an answer that begins with a brace
+    opening: str
+    separator: str | None  # None where an answer has one call at most
+    closing: str
+    arguments: str = "arguments"
+
+    def head(self, name: str) -> str:
+        return f'{{"name": "{name}", "{self.arguments}": '
+
+
+FORMATS = (
+    # Qwen2.5, Qwen3, Granite 4.0 and SmolLM3
+    CallFormat('<tool_call>\n{"name":', "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
+    CallFormat("<|tool_call|>", "<|tool_call|>", "[", ", ", "]"),  # Granite 3.3
+    CallFormat('"parameters": dictionary', "", "", None, "", "parameters"),  # Llama 3
+)
+# For any other template, we describe the tools ourselves. This is the format that SmolLM2 was trained on.
+GENERAL = CallFormat("", "<tool_call>", "[", ", ", "]</tool_call>")
+GENERAL_PROMPT = """You can call these functions:
+<tools>{tools}</tools>
+
+To call functions, reply with only this:
+<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
+Their results come back in <tool_response> tags. Once you have what you need, or if no function helps, \
+answer in plain text."""
+
+
+class Tools(NamedTuple):
+    """The tools of one request, and how it may use them."""
+
+    definitions: list[Json]  # all that the prompt shows
+    schemas: dict[str, Json]  # of the arguments of those that may be called, by name
+    is_required: bool
+    is_parallel: bool
+
+
+def as_tools(tools: Any, choice: Any = None, parallel: bool = True) -> Tools | None:
+    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. None if nothing may be called."""
+    if not isinstance(tools, list | tuple | None) or len(tools or ()) > MOST_TOOLS:
+        raise UserError(Setting("tools"), f" must be a list of up to {MOST_TOOLS}, each like {EXAMPLE}.")
+    functions: dict[str, Json] = {}
+    for place, tool in enumerate(tools or ()):
+        match tool:
+            case {"type": "function", "function": {"name": str(name)} as function} if NAME.fullmatch(name):
+                if functions.setdefault(name, dict(function)) != function:
+                    raise UserError(Setting("tools"), f" has two named {name}. Rename one.")
+            case _:
+                rule = "a function whose name has only letters, digits and _-.:/"
+                raise UserError(Setting("tools"), f"[{place}] must be {rule}, like {EXAMPLE}.")
+
+    match choice:
+        case None | "auto" | "none" | "required":
+            mode, names = choice, list(functions)
+        case {"type": "function", "function": {"name": str(name)}}:
+            mode, names, parallel = "required", [name], False
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
+            names = [_name_of(tool) for tool in some]
+        case _:
+            example = '{"type": "function", "function": {"name": "add"}}'
+            raise UserError(Setting("tool_choice"), f" must be none, auto, required, allowed_tools or {example}.")
+    if (mode == "required" and not names) or any(name not in functions for name in names):
+        raise UserError(Setting("tool_choice"), " asks for a tool that isn't in ", Setting("tools"), ". Add it there.")
+    if mode == "none" or not names:
+        return None
+    shown = [{key: value for key, value in each.items() if key != "strict"} for each in functions.values()]
+    schemas = {name: _arguments_schema(name, functions[name].get("parameters")) for name in names}
+    return Tools([{"type": "function", "function": each} for each in shown], schemas, mode == "required", parallel)
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return ""
+
+
+def _arguments_schema(name: str, parameters: Any) -> Json:
+    schema = parameters or {"properties": {}}
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        raise UserError(Setting("tools"), f": the parameters of {name} must be the JSON Schema of an object.")
+    return {"type": "object", **schema}
+
+
+def calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Message]:
+    """With earlier calls as the model wrote them, for a template that would drop them."""
+
+    def written(turn: CallingTurn) -> Message:
+        calls = (f"{form.head(call.name)}{json.dumps(call.arguments, ensure_ascii=False)}}}" for call in turn.calls)
+        text = form.tag + form.opening + (form.separator or "\n").join(calls) + form.closing
+        return Message(role="assistant", content=turn.content + text)
+
+    return [written(message) if isinstance(message, CallingTurn) else message for message in messages]
+
+
+def as_plain_turns(messages: Sequence[Message], definitions: list[Json], form: CallFormat) -> list[Message]:
+    """With nothing but text, and the three usual roles. A run of results becomes one turn of the user's."""
+    plain: list[Message] = []
+    for are_results, group in groupby(calls_as_text(messages, form), lambda message: isinstance(message, ToolResult)):
+        run = list(group)
+        results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
+        plain += [Message(role="user", content="\n".join(results))] if are_results else run
+    if definitions and form is GENERAL:
+        own = [message.content for message in plain[:1] if message.role == "system"]
+        described = GENERAL_PROMPT.format(tools=json.dumps(definitions, ensure_ascii=False))
+        plain[: len(own)] = [Message(role="system", content="\n\n".join([*own, described]))]
+    return plain
