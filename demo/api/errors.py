@@ -1,10 +1,8 @@
 """Every failure, in OpenAI's shape."""
 
-import json
 import logging
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -14,17 +12,22 @@ from core.errors import Setting, TooLongError, UserError, worded
 from demo.flags import as_flag
 
 TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-FIELDS = {"max_new_tokens": "max_tokens", "raw": "/v1/completions"}  # the settings that go by another name here
+# The settings that go by another name here, and the keywords that aren't in `Settings`.
+FIELDS = {"max_new_tokens": "max_tokens", "schema": "response_format", "tools": "tools", "tool_choice": "tool_choice"}
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class ApiError(Exception):
-    status: int
-    message: str
-    param: str | None = None
-    code: str | None = None
-    headers: Mapping[str, str] | None = None
+class ApiError(UserError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers
 
     @property
     def body(self) -> dict[str, Any]:
@@ -42,7 +45,14 @@ def explain(error: Exception, param: str | None = None) -> ApiError:
     if isinstance(error, TooLongError):  # LangChain knows it by these words
         return ApiError(400, f"The prompt is too long. {worded(error, _as_field)}", param, "context_length_exceeded")
     if isinstance(error, UserError):
-        return ApiError(400, worded(error, _as_field), param)
+        named: list[str] = []
+
+        def word(setting: Setting) -> str:
+            named.append(_as_field(setting))
+            return named[-1]
+
+        message = worded(error, word)
+        return ApiError(400, message, next(filter(str.isidentifier, named), param))  # the first field that it names
     kind = type(error).__name__
     log.error("A request failed with %s at:\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(500, f"The server failed ({kind}: {error!s:.300}). Try again, and please report it if it recurs.")
@@ -50,7 +60,8 @@ def explain(error: Exception, param: str | None = None) -> ApiError:
 
 def _as_field(setting: Setting) -> str:
     """A client can set the decoding settings. The rest are the operator's."""
-    if setting.name not in Settings.model_fields:
-        return f"the server's {as_flag(setting)}"
-    field = FIELDS.get(setting.name, setting.name)
-    return field if setting.value is None or setting.name == "raw" else f'"{field}": {json.dumps(setting.value)}'
+    if setting.name == "raw":
+        return "/v1/completions"
+    if setting.name in FIELDS or setting.name in Settings.model_fields:
+        return FIELDS.get(setting.name, setting.name)
+    return f"the server's {as_flag(setting)}"

@@ -13,6 +13,7 @@ from core.models.pair import Pair
 from demo.api.bodies import Body, CompletionBody
 from demo.api.workers import Piece
 
+FINISH_REASONS = {"eos": "stop", "stop": "stop", "tool_calls": "tool_calls"}
 Json = dict[str, Any]
 Spelled = tuple[TokenLogprobs, bytes]  # a token, with those of its bytes that the text has
 
@@ -24,15 +25,15 @@ class Choice(ABC):
     objects: ClassVar[tuple[str, str]]  # what OpenAI calls a whole reply, and a chunk
 
     def __init__(self, pair: Pair, body: Body, index: int, stream: Stream) -> None:
-        self._tokenizer, self._body, self._index, self._stream = pair.tokenizer, body, index, stream
+        self._tokenizer, self._body, self._index, self._answer = pair.tokenizer, body, index, stream.answer
         self._is_first = True
-        self._decoder = pair.tokenizer.stream(stream.prompt.is_continued, stream.prompt.tokens)
+        self._decoder = pair.tokenizer.stream(stream.answer.prompt.is_continued, stream.answer.prompt.tokens)
         self._unlisted: deque[tuple[TokenLogprobs, str]] = deque()  # tokens that have no entry yet, with their texts
         self._tokens_seen = self._unlisted_characters = 0
 
     def of(self, piece: Piece) -> Json:
-        ending = piece.result and ("stop" if piece.result.finish_reason in ("eos", "stop") else "length")
-        logprobs = None if self._stream.logprobs is None else self._logprobs([*self._spelling(piece)])
+        ending = piece.result and FINISH_REASONS.get(piece.result.finish_reason, "length")
+        logprobs = None if self._answer.logprobs is None else self._logprobs([*self._spelling(piece)], piece)
         content, self._is_first = self._content(piece), False
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": ending}
 
@@ -40,11 +41,11 @@ class Choice(ABC):
     def _content(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, tokens: list[Spelled]) -> Json: ...
+    def _logprobs(self, tokens: list[Spelled], piece: Piece) -> Json: ...
 
     def _spelling(self, piece: Piece) -> Iterator[Spelled]:
         """The tokens that spell a piece. One waits until all of its text is out, or a stop text has cut it short."""
-        new = (self._stream.logprobs or [])[self._tokens_seen :]
+        new = (self._answer.logprobs or [])[self._tokens_seen :]
         self._unlisted += [(token, self._decoder.add(token.id)) for token in new]
         self._tokens_seen += len(new)
         self._unlisted_characters += len(piece.text)
@@ -59,9 +60,11 @@ class Choice(ABC):
             if spelled := spelled.removesuffix(text[room:].encode()):
                 yield token, spelled
 
-    def _entry(self, token: Logprob, spelled: bytes = b"") -> Json:
-        spelled = spelled or self._tokenizer.bytes_of(token.id)
-        text = spelled.decode(errors="backslashreplace") or token.text
+    def _entry(self, token: Logprob, spelled: bytes | None = None) -> Json:
+        """Without `spelled`, it is an alternative, and a special token is shown by its name."""
+        name = token.text if spelled is None else ""
+        spelled = self._tokenizer.bytes_of(token.id) if spelled is None else spelled
+        text = spelled.decode(errors="backslashreplace") or name
         return {"token": text, "logprob": token.logprob, "bytes": list(spelled) or None}
 
 
@@ -70,12 +73,13 @@ class ChatChoice(Choice):
 
     def _content(self, piece: Piece) -> Json:
         # The role waits for the first text, since load testers take the first chunk for the first token.
-        message = {"role": "assistant", "content": piece.text, "refusal": None}
+        calls = {"tool_calls": piece.calls} if piece.calls else {}
+        message = {"role": "assistant", "content": piece.text or (None if calls else ""), "refusal": None} | calls
         if not self._body.stream:
             return {"message": message}
-        return {"delta": message if self._is_first else {"content": piece.text} if piece.text else {}}
+        return {"delta": message if self._is_first else ({"content": piece.text} if piece.text else {}) | calls}
 
-    def _logprobs(self, tokens: list[Spelled]) -> Json:
+    def _logprobs(self, tokens: list[Spelled], piece: Piece) -> Json:
         content = [self._entry(*each) | {"top_logprobs": [*map(self._entry, each[0].top)]} for each in tokens]
         return {"content": content, "refusal": None}
 
@@ -85,38 +89,59 @@ class CompletionChoice(Choice):
 
     def __init__(self, pair: Pair, body: CompletionBody, index: int, stream: Stream) -> None:
         super().__init__(pair, body, index, stream)
-        prompt, text = body.prompts[index], pair.tokenizer.stream()
+        prompt, text = body.prompts[index // body.n], pair.tokenizer.stream()
         if not isinstance(prompt, str):  # a last, unfinished character is left to the answer
             prompt = "".join(text.add(token) + pair.tokenizer.special(token) for token in prompt)
-        self._echo, self._offset = prompt if body.echo else "", len(prompt)  # in characters, from the prompt's start
+        self._echo = prompt if body.echo else ""
+        self._offset = 0 if body.echo else len(prompt)  # in characters, from the prompt's start
 
     def _content(self, piece: Piece) -> Json:
         return {"text": self._echo + piece.text if self._is_first else piece.text}
 
-    def _logprobs(self, tokens: list[Spelled]) -> Json:
+    def _logprobs(self, tokens: list[Spelled], piece: Piece) -> Json:
+        listed: list[tuple[TokenLogprobs | None, bytes]] = [*tokens]
+        if scored := self._answer.prompt_logprobs:
+            listed[:0] = zip(scored, self._prompt_spelling(), strict=True) if self._is_first else []
+            # Those who score a text drop the last entry as the answer's, so even a token with no text needs one.
+            if piece.result and piece.result.token_ids and not piece.result.text:
+                listed.append(((self._answer.logprobs or [])[0], b""))
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, spelled in tokens:
-            entries = [*map(self._entry, token.top), chosen := self._entry(token, spelled)]
-            row = chosen["token"], token.logprob, {each["token"]: each["logprob"] for each in entries}, self._offset
+        for token, spelled in listed:
+            entries = [*map(self._entry, token.top), self._entry(token, spelled)] if token else []
+            top = {entry["token"]: entry["logprob"] for entry in entries}
+            row = spelled.decode(errors="backslashreplace"), token and token.logprob, top or None, self._offset
             for column, value in zip(columns.values(), row, strict=True):
                 column.append(value)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in spelled)  # the bytes that begin a character
         return columns
 
+    def _prompt_spelling(self) -> Iterator[bytes]:
+        """Without what the tokenizer put before the text: a BOS token, or a word mark."""
+        tokenizer, echo = self._tokenizer, self._echo.encode()
+        spelled = [
+            tokenizer.bytes_of(token) or tokenizer.special(token).encode() for token in self._answer.prompt.tokens
+        ]
+        added = sum(map(len, spelled)) - len(echo) if b"".join(spelled).endswith(echo) else 0
+        for each in spelled:
+            yield each[added:]
+            added = max(0, added - len(each))
 
-async def whole(model: str, choices: list[Choice], pieces: AsyncIterator[Piece]) -> Json:
+
+async def whole(model: str, body: Body, choices: list[Choice], pieces: AsyncIterator[Piece]) -> Json:
     results = {piece.choice: piece.result async for piece in pieces if piece.result}
-    answers = [choices[index].of(Piece(index, result.text, result)) for index, result in sorted(results.items())]
-    return _head(model, choices[0], is_chunk=False) | {"choices": answers, "usage": _usage([*results.values()])}
+    answers = [choices[n].of(Piece(n, result.text, result.tool_calls, result)) for n, result in sorted(results.items())]
+    return _head(model, choices[0], is_chunk=False) | {"choices": answers, "usage": _usage(results, body.n)}
 
 
-async def chunks(model: str, choices: list[Choice], pieces: AsyncIterator[Piece], usage: bool) -> AsyncIterator[Json]:
-    head, results = _head(model, choices[0], is_chunk=True) | ({"usage": None} if usage else {}), []
+async def chunks(model: str, body: Body, choices: list[Choice], pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+    with_usage, results = body.stream_options.include_usage, {}
+    head = _head(model, choices[0], is_chunk=True) | ({"usage": None} if with_usage else {})
     async for piece in pieces:
-        results += [piece.result] if piece.result else []
+        if piece.result:
+            results[piece.choice] = piece.result
         yield head | {"choices": [choices[piece.choice].of(piece)]}
-    if usage:
-        yield head | {"choices": [], "usage": _usage(results)}
+    if with_usage:
+        yield head | {"choices": [], "usage": _usage(results, body.n)}
 
 
 def _head(model: str, kind: Choice, is_chunk: bool) -> Json:
@@ -124,14 +149,17 @@ def _head(model: str, kind: Choice, is_chunk: bool) -> Json:
     return {"id": name, "object": kind.objects[is_chunk], "created": int(time.time()), "model": model}
 
 
-def _usage(results: list[Generation]) -> Json:
-    def totals(*names: str) -> dict[str, int]:
-        return {name: sum(getattr(result.usage, name) for result in results) for name in names}
+def _usage(results: dict[int, Generation], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
 
-    tokens = totals("prompt_tokens", "completion_tokens")
+    def totals(every: int, *names: str) -> dict[str, int]:
+        counted = [result.usage for choice, result in results.items() if choice % every == 0]
+        return {name: sum(getattr(usage, name) for usage in counted) for name in names}
+
+    tokens = totals(n, "prompt_tokens") | totals(1, "completion_tokens")
     return {
         **tokens,
         "total_tokens": sum(tokens.values()),
-        "prompt_tokens_details": totals("cached_tokens"),
-        "completion_tokens_details": totals("accepted_prediction_tokens", "rejected_prediction_tokens"),
+        "prompt_tokens_details": totals(n, "cached_tokens"),
+        "completion_tokens_details": totals(1, "accepted_prediction_tokens", "rejected_prediction_tokens"),
     }

@@ -9,19 +9,20 @@ from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 
 from core.models.pair import Pair
 from demo.api.bodies import Body, ChatBody, CompletionBody
 from demo.api.errors import ApiError, explain
+from demo.api.monitor import Exchange, Metrics
 from demo.api.replies import ChatChoice, Choice, CompletionChoice, Json, chunks, whole
-from demo.api.workers import Workers, cancel
+from demo.api.workers import Piece, Workers, cancel
 from demo.server.asgi import read_at_most
 
 MAX_BODY_BYTES = 2_000_000
-SHUTDOWN_SECONDS = 10  # for the step under way to end, and each client to be told
-ROUTES = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+ROUTES = "GET /health, /metrics and /v1/models, POST /v1/chat/completions and POST /v1/completions"
 
 
 async def _until_sent() -> AsyncIterator[AsyncExitStack]:
@@ -33,14 +34,19 @@ async def _until_sent() -> AsyncIterator[AsyncExitStack]:
 Held = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 
-def make_app(pair: Pair, workers: Workers) -> FastAPI:
+def make_app(pair: Pair, workers: Workers, metrics: Metrics, shutdown_seconds: float) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
     served = pair.setup.target.name
     model = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "draftrace"}
+    model |= {"root": served, "max_model_len": pair.target.max_context}  # as vLLM has them
 
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok", "requests": workers.requests}
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -65,28 +71,37 @@ def make_app(pair: Pair, workers: Workers) -> FastAPI:
         if (content := await read_at_most(request, MAX_BODY_BYTES)) is None:
             raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send less.", code="request_too_large")
         body = asked.parse(content, request.headers)
-        streams = await held.enter_async_context(workers.streams(body))
-        choices, pieces = [kind(pair, body, *each) for each in enumerate(streams)], workers.read(streams)
+        exchange: Exchange = request.scope["exchange"]
+        exchange.streams = streams = await held.enter_async_context(workers.streams(body))
+        choices = [kind(pair, body, *each) for each in enumerate(streams)]
+        pieces = _timed(workers.read(streams, body.wants_answer), exchange)
         if body.stream:
-            events = _events(chunks(served, choices, pieces, bool(body.stream_options.include_usage)))
-            return EventSourceResponse(events, sep="\n", shutdown_grace_period=SHUTDOWN_SECONDS)
+            events = _events(chunks(served, body, choices, pieces), exchange)
+            return EventSourceResponse(events, sep="\n", shutdown_grace_period=shutdown_seconds)
         leaving = asyncio.ensure_future(request.receive())  # after the body, all that can come is the client's leaving
         leaving.add_done_callback(lambda _: cancel(streams))
         try:
-            return JSONResponse(await whole(served, choices, pieces))
+            return JSONResponse(await whole(served, body, choices, pieces))
         finally:
             leaving.cancel()
 
     return app
 
 
-async def _events(parts: AsyncIterator[Json]) -> AsyncIterator[str]:
+async def _timed(pieces: AsyncIterator[Piece], exchange: Exchange) -> AsyncIterator[Piece]:
+    async for piece in pieces:
+        exchange.first_token = exchange.first_token or time.perf_counter()
+        yield piece
+
+
+async def _events(parts: AsyncIterator[Json], exchange: Exchange) -> AsyncIterator[str]:
     """The status has been sent by now, so a failure is an event."""
     try:
         async for chunk in parts:
             yield json.dumps(chunk)
     except Exception as error:
-        yield json.dumps(explain(error).body)
+        exchange.status = (explained := explain(error)).status
+        yield json.dumps(explained.body)
     yield "[DONE]"
 
 

@@ -1,15 +1,22 @@
 """The socket, and starting and stopping."""
 
+import asyncio
+import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
 from core import UserError
 from core.models.pair import Pair
 from demo.api.access import AccessCheck
-from demo.api.routes import SHUTDOWN_SECONDS, make_app
+from demo.api.monitor import Metrics, Monitor
+from demo.api.routes import make_app
 from demo.api.workers import Workers
 from demo.server.network import in_url
+
+CLOSING_SECONDS = 10  # for the step under way to end, and each client to be told
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -23,13 +30,18 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class ApiServer(uvicorn.Server):
-    def __init__(self, pair: Pair, host: str, port: int, api_key: str | None, max_requests: int) -> None:
-        self.workers = Workers(pair, max_requests)
-        app = make_app(pair, self.workers)
+    def __init__(
+        self, pair: Pair, host: str, port: int, api_key: str | None, max_requests: int, grace_seconds: int = 0
+    ) -> None:
+        """After a SIGTERM, the requests under way have `grace_seconds` to finish."""
+        self.workers, self._grace_seconds, self._deadline = Workers(pair, max_requests), grace_seconds, 0.0
+        metrics = Metrics(lambda: self.workers.requests)
+        app = make_app(pair, self.workers, metrics, grace_seconds + CLOSING_SECONDS)
         app.add_middleware(AccessCheck, api_key=api_key)
-        # There is no access log, since a URL may hold a prompt.
+        app.add_middleware(Monitor, metrics=metrics)
+        # Uvicorn's access log is off, since a URL may hold a prompt.
         config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", access_log=False)
-        config.timeout_graceful_shutdown = SHUTDOWN_SECONDS
+        config.timeout_graceful_shutdown = grace_seconds + CLOSING_SECONDS
         super().__init__(config)
         self._listener = listen(host, port)
         self.url = f"http://{in_url(host)}:{self._listener.getsockname()[1]}/v1"
@@ -37,6 +49,14 @@ class ApiServer(uvicorn.Server):
     def serve_until_stopped(self) -> None:
         self.run([self._listener])
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Ctrl-C, or a second signal, ends the answers at once."""
+        self._deadline = time.monotonic() + self._grace_seconds * (sig == signal.SIGTERM and not self.should_exit)
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.workers.stop()  # or uvicorn would wait for every answer to end
-        await super().shutdown(sockets)
+        closing = asyncio.ensure_future(super().shutdown(sockets))  # it closes the port, and waits for the answers
+        while not closing.done() and time.monotonic() < self._deadline:
+            await asyncio.wait([closing], timeout=0.1)
+        self.workers.stop()
+        await closing

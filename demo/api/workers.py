@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from core import UserError, stream
+from core import UserError
 from core.engine.generate import Generation, Stream
 from core.models.pair import Pair
 from demo.api.bodies import Body
@@ -18,6 +19,7 @@ STOPPING = "The server is shutting down. Ask again when it is back."
 class Piece(NamedTuple):
     choice: int
     text: str
+    calls: list[dict[str, Any]]  # what is new of the tool calls
     result: Generation | None = None  # on a choice's last piece
 
 
@@ -29,23 +31,24 @@ class Workers:
         self._threads = ThreadPoolExecutor(max_requests, "api")
         self._open: set[Stream] = set()
         self._is_stopping = False
-        self.requests = 0  # running and waiting; each prompt of a list is one
+        self.requests = 0  # running and waiting; each choice is one
 
     @asynccontextmanager
     async def streams(self, body: Body) -> AsyncIterator[list[Stream]]:
         """They hold their places in the queue meanwhile, and are cancelled on the way out."""
-        count = len(body.prompts)
+        count = len(body.prompts) * body.n
         if count > self._max_requests:
-            raise ApiError(400, f"prompt lists {count:,} prompts, and {self._max_requests} fit. Send fewer.", "prompt")
+            param = "n" if body.n > 1 else "prompt"
+            raise ApiError(
+                400, f"{param} asks for {count:,} answers, and {self._max_requests} fit. Ask for fewer.", param
+            )
         if self.requests + count > self._max_requests:
             message = f"The queue is full: the server takes {self._max_requests} requests at once. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
         self.requests += count
         streams: list[Stream] = []
         try:
-            # This only tokenizes. Nothing more is computed until they are read.
-            opening = self._threads.submit(list, (stream(self._pair, each, **body.options) for each in body.prompts))
-            streams = await asyncio.wrap_future(opening)
+            streams = await asyncio.wrap_future(self._threads.submit(body.streams, self._pair))
             if self._is_stopping:
                 raise ApiError(503, STOPPING)
             self._open.update(streams)
@@ -57,12 +60,12 @@ class Workers:
             self._open.difference_update(streams)
             cancel(streams)
 
-    async def read(self, streams: list[Stream]) -> AsyncIterator[Piece]:
+    async def read(self, streams: list[Stream], wants_answer: bool) -> AsyncIterator[Piece]:
         """The thread runs ahead, so the models never wait for the network."""
         loop, ready = asyncio.get_running_loop(), asyncio.Queue[Piece | None]()
 
         def generate() -> None:
-            for piece in _read(streams):
+            for piece in _read(streams) if wants_answer else _without_answers(_read(streams)):
                 loop.call_soon_threadsafe(ready.put_nowait, piece)
 
         generating = asyncio.wrap_future(self._threads.submit(generate))
@@ -89,9 +92,16 @@ def _read(streams: list[Stream]) -> Iterator[Piece]:
     unfinished = dict(enumerate(streams))
     while unfinished:
         for choice, pieces in list(unfinished.items()):
-            if text := next(pieces, ""):
-                yield Piece(choice, text)
+            if delta := pieces.next_delta():
+                yield Piece(choice, *delta)
             elif unfinished.pop(choice).result:
-                yield Piece(choice, "", pieces.result)
+                yield Piece(choice, "", [], pieces.result)
             else:  # cancelled; if that is because the client left, nobody reads this
                 raise ApiError(503, STOPPING)
+
+
+def _without_answers(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    for piece in pieces:
+        if result := piece.result:
+            usage = replace(result.usage, completion_tokens=0)
+            yield piece._replace(result=replace(result, text="", token_ids=[], finish_reason="length", usage=usage))

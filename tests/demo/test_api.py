@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,12 +15,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Literal
 
 import httpx
+import numpy as np
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel
 
 from core import generate
 from core.conversation import as_messages
@@ -29,6 +36,7 @@ from demo.api.fields import SETTINGS
 from demo.api.routes import MAX_BODY_BYTES
 from demo.api.server import ApiServer
 from tests.cli import draftrace
+from tests.core.engine.test_tools import CALL, WEATHER, scripted
 from tests.serving import ROOT, wait_until
 from tests.tiny_tokenizers import byte_level, word_marks
 from tests.toy import CHAT, ToyModel, long_memory, reciting, toy_pair
@@ -41,8 +49,8 @@ PRIVATE = "my-private-words"
 
 
 @contextmanager
-def serving(pair, api_key=None, max_requests=64):
-    server = ApiServer(pair, "127.0.0.1", 0, api_key, max_requests)
+def serving(pair, api_key=None, max_requests=64, grace_seconds=0):
+    server = ApiServer(pair, "127.0.0.1", 0, api_key, max_requests, grace_seconds)
     thread = threading.Thread(target=server.serve_until_stopped)
     thread.start()
     try:
@@ -88,7 +96,8 @@ def refusal(response, status):
 
 
 def test_the_model_is_listed_and_answers_to_any_name(api):
-    assert [model.id for model in api.client.models.list()] == ["toy-target"]
+    listed = [(model.id, model.root, model.max_model_len) for model in api.client.models.list()]
+    assert listed == [("toy-target", "toy-target", 512)]
     assert api.client.models.retrieve("toy-target").id == api.chat(model="gpt-4o", max_tokens=1).model
     with pytest.raises(openai.NotFoundError, match="one model, toy-target"):
         api.client.models.retrieve("org/other")
@@ -121,7 +130,7 @@ def test_the_defaults_are_openais_and_any_integer_is_a_seed(api):
     assert answer(seed=-2) == answer(seed=-2) != answer(seed=2**63 - 3)
     assert answer(seed=-1) != answer(seed=-1)
     assert answer(top_p=0) == answer(extra_body={"top_k": 1, "drafter": "none"}) == answer(temperature=0)
-    for fields in ({}, {"max_tokens": 10_000}, {"max_tokens": 2**31 - 1}):
+    for fields in ({}, {"max_tokens": 10_000}, {"max_tokens": 2**31 - 1}, {"max_tokens": -1}):
         full = api.chat([{"role": "user", "content": "a" * 470}], **fields)
         assert (full.usage.total_tokens, full.choices[0].finish_reason) == (512, "length")
     assert api.complete("Once").usage.completion_tokens == 16
@@ -174,6 +183,7 @@ def test_ids_may_end_inside_a_character_and_their_echo_keeps_special_tokens():
         {"prompt": "a", "stop": [1] * 50_000},
         {"prompt": "a", "prediction": {"type": "content", "content": [1] * 50_000}},
         {"prompt": "a", **dict.fromkeys(map(str, range(20_000)), 1)},
+        {"prompt": "a", "logit_bias": dict.fromkeys(map(str, range(20_000)), "x")},
         {"messages": [1] * 50_000},
     ],
 )
@@ -187,7 +197,10 @@ def test_a_long_list_of_mistakes_costs_no_more_than_its_first(api, fields):
         tracemalloc.stop()
 
 
-def test_an_error_names_a_flag_as_the_servers(api):
+def test_an_error_names_a_setting_as_a_field_or_as_the_servers_flag(api):
+    with pytest.raises(openai.BadRequestError, match="logit_bias") as raised:
+        api.chat(logit_bias={"258": 1})
+    assert raised.value.param == "logit_bias"
     with pytest.raises(openai.BadRequestError, match=r"takes 616 tokens.* raise the server's --max-context"):
         api.chat([{"role": "user", "content": "a" * 600}])
 
@@ -212,14 +225,19 @@ def test_what_clients_send_unasked_changes_nothing(api):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+        ("tools", [{"type": "function", "function": {"name": "f", "parameters": {"not": {"required": ["a"]}}}}]),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
-        ("n", 2),
+        ("functions", [{"name": "f"}]),
+        ("response_format", {"type": "grammar"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}}}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"const": "a" * 200_000}}}),
+        ("n", 65),
         ("n", 0),
-        ("presence_penalty", 0.5),
-        ("frequency_penalty", -1),
-        ("logit_bias", {"5": 100}),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", -3),
+        ("logit_bias", {"5": 101}),
+        ("min_p", 2),
         ("web_search_options", {}),
         ("guided_regex", "a+"),
         ("options", {"owner": "another"}),
@@ -227,7 +245,7 @@ def test_what_clients_send_unasked_changes_nothing(api):
         ("temperature", "hot"),
         ("top_p", 1.5),
         ("max_tokens", 0),
-        ("max_completion_tokens", -1),
+        ("max_completion_tokens", -2),
         ("top_logprobs", 21),
         ("top_logprobs", 2),
         ("stop", [1]),
@@ -251,8 +269,8 @@ def test_a_bad_conversation_is_refused_before_the_stream_begins(api):
     for messages, said in (
         ([], "empty"),
         ([image], "image_url"),
-        ([*HI, {"role": "tool", "content": "4"}], "'tool'"),
-        ([*HI, calling, *HI], r"messages\[1\].tool_calls"),
+        ([*HI, {"role": "function", "content": "4"}], "'function'"),
+        ([*HI, calling, *HI], "Turn 2 has a tool call with no function"),
         ([{"role": "user", "content": "a" * 600}], "context holds 512"),
         ([{"role": "user", "content": "a" * 1_000_000}], "context holds 512"),
     ):
@@ -326,7 +344,7 @@ def test_completions_take_lists_and_token_ids(api):
     assert api.complete([*b"Once"], temperature=0).choices[0].text == expected[0]
     for prompt in ("", [], [[]], [258], [-1], [True], [7] * 512, ["a"] * 65, ["a", None]):
         assert refusal(api.raw.post("completions", json={"prompt": prompt}), 400)["param"] == "prompt"
-    for name, fields in (("suffix", {"suffix": "end"}), ("echo", {"echo": True, "logprobs": 0})):
+    for name, fields in (("suffix", {"suffix": "end"}), ("tools", {"tools": [WEATHER]})):
         assert refusal(api.raw.post("completions", json={"prompt": "a"} | fields), 400)["param"] == name
 
 
@@ -334,6 +352,135 @@ def test_completions_have_their_own_shape_of_logprobs(reciter):
     logprobs = reciter.complete("x" * 18, logprobs=0, max_tokens=5, temperature=0).choices[0].logprobs
     assert (logprobs.tokens, logprobs.text_offset) == (["H", "\\xc3", "\\xa9", ",", " "], [18, 19, 20, 20, 21])
     assert logprobs.top_logprobs[0] == {"H": logprobs.token_logprobs[0]}
+
+
+def test_echo_with_logprobs_scores_a_text(api):
+    text, expected = [*b"Once upon"], []
+    for place, token in enumerate(text[1:], 1):
+        logits = api.pair.target.logits_after(text[:place])
+        expected.append(logits[token] - np.logaddexp.reduce(logits))
+    for prompt, more in (("Once upon", 0), (text, 1), (text, 3)):
+        reply = api.complete(prompt, echo=True, logprobs=2, max_tokens=more, temperature=0)
+        choice, scores = reply.choices[0], reply.choices[0].logprobs
+        assert "".join(scores.tokens) == choice.text and choice.text[:9] == "Once upon"
+        assert (scores.text_offset, reply.usage.completion_tokens) == ([*range(9 + more)], more)
+        assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+        assert scores.token_logprobs[1:9] == pytest.approx(expected, abs=1e-4)
+    chunks = api.complete(text, echo=True, logprobs=2, max_tokens=3, temperature=0, stream=True)
+    assert [each for chunk in chunks for each in chunk.choices[0].logprobs.token_logprobs] == scores.token_logprobs
+
+
+def test_a_scored_text_that_the_model_would_end_still_has_an_entry_after_it():
+    with serving(toy_pair(ToyModel(reciting([], 0)), None)) as api:
+        assert api.complete("ab", echo=True, logprobs=1, temperature=0).choices[0].logprobs.tokens == ["a", "b", ""]
+
+
+def test_n_gives_choices_of_successive_seeds_and_counts_each_prompt_once(api):
+    reply = api.complete(["Once", "Twice"], n=2, seed=5, max_tokens=12, echo=True)
+    assert [choice.text for choice in reply.choices] == [
+        prompt + generate(api.pair, prompt, raw=True, temperature=1, seed=seed, max_new_tokens=12).text
+        for prompt in ("Once", "Twice")
+        for seed in (5, 6)
+    ]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (9, 48)
+    assert len({choice.message.content for choice in api.chat(n=3, max_tokens=30).choices}) == 3
+
+
+@pytest.mark.parametrize(
+    "setting", [{"frequency_penalty": 2}, {"presence_penalty": 2}, {"min_p": 0.9}, {"logit_bias": {"97": 5}}]
+)
+def test_the_other_sampling_fields_reach_the_decoder(api, setting):
+    usual, changed = (text_of(api.chat(max_tokens=40, seed=1, extra_body=each)) for each in ({}, setting))
+    assert usual != changed == generate(api.pair, HI, max_new_tokens=40, temperature=1, seed=1, **setting).text
+
+
+def test_ignore_eos_goes_on_to_the_cap(reciter):
+    reply = reciter.chat(max_tokens=40, temperature=0, extra_body={"ignore_eos": True})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (40, "length")
+
+
+class Sky(BaseModel):
+    colour: Literal["blue", "grey"]
+    is_raining: bool
+
+
+def test_response_format_gives_what_the_client_can_parse(api):
+    assert isinstance(
+        api.client.chat.completions.parse(model="", messages=HI, response_format=Sky).choices[0].message.parsed, Sky
+    )
+    with pytest.raises(openai.LengthFinishReasonError):
+        api.client.chat.completions.parse(model="", messages=HI, response_format=Sky, max_tokens=5)
+    with serving(scripted('{"a": [1]} and more')) as other:
+        assert text_of(other.chat(response_format={"type": "json_object"}, temperature=0)) == '{"a": [1]}'
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_openais_client_runs_a_tool_loop(streaming):
+    pair = scripted(f"<tool_call>[{CALL}, {CALL.replace('Oslo', 'Lima')}]</tool_call>", "Mild.")
+    with serving(pair) as api:
+
+        def ask(chat):
+            fields = {"model": "", "messages": chat, "tools": [WEATHER], "temperature": 0}
+            if not streaming:
+                return ChatCompletion.model_validate(api.chat(**fields).to_dict()).choices[0]
+            state = ChatCompletionStreamState()
+            for chunk in api.chat(**fields, stream=True):
+                state.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict()))
+            return state.get_final_completion().choices[0]
+
+        first = ask(HI)
+        calls = first.message.tool_calls
+        assert (first.finish_reason, first.message.content, len({call.id for call in calls})) == ("tool_calls", None, 2)
+        assert [(call.function.name, json.loads(call.function.arguments)["city"]) for call in calls] == [
+            ("weather", "Oslo"),
+            ("weather", "Lima"),
+        ]
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "12 °C"} for call in calls]
+        second = ask([*HI, first.message, *results])
+    assert (second.finish_reason, second.message.content, second.message.tool_calls) == ("stop", "Mild.", None)
+
+
+def test_each_request_gets_a_log_line_with_no_text_and_is_counted(caplog):
+    caplog.set_level(logging.INFO, "demo.api")
+    with serving(long_memory(seconds=0.001)) as api:
+        answer = api.complete(PRIVATE, max_tokens=20, user=PRIVATE, extra_body={"k": 3}).choices[0].text
+        api.raw.post(f"completions?{PRIVATE}", json={PRIVATE: 1})
+        api.raw.get(f"models/{PRIVATE}")
+        api.raw.get(PRIVATE)
+        wait_until(lambda: len(caplog.records) == 4)
+        with api.chat(stream=True) as chunks:
+            next(chunks)
+        wait_until(lambda: len(caplog.records) == 5)
+        page = api.raw.get(api.raw.base_url.join("/metrics")).text
+    lines = [record.getMessage() for record in caplog.records]
+    assert sorted(" ".join(line.split()[:2]) for line in lines) == [
+        "- 404",
+        "/v1/chat/completions 499",
+        "/v1/completions 200",
+        "/v1/completions 400",
+        "/v1/models/{name:path} 404",
+    ]
+    assert PRIVATE not in caplog.text + page and answer not in caplog.text + page
+    answered = next(line for line in lines if " 200 " in line)
+    assert re.search(r"prompt_tokens=16 cached_tokens=0 completion_tokens=20 .* tokens_per_second=\d", answered)
+    values = {each.name: each.value for family in text_string_to_metric_families(page) for each in family.samples}
+    assert values["draftrace_prompt_tokens_total"] == 16 + 18
+    assert 0 < values["draftrace_accepted_draft_tokens_total"] < values["draftrace_draft_tokens_total"]
+    assert values["draftrace_time_to_first_token_seconds_count"] == 2
+
+
+@pytest.mark.parametrize("grace_seconds", [60, 1])
+def test_sigterm_lets_answers_finish_for_a_bounded_time(grace_seconds, monkeypatch):
+    monkeypatch.setattr("sse_starlette.sse.AppStatus.should_exit", False)  # the signal sets it for the process
+    with serving(long_memory(seconds=0.02), grace_seconds=grace_seconds) as api:
+        chunks = api.chat(stream=True, max_tokens=30 if grace_seconds == 60 else 4000, extra_body={"drafter": "none"})
+        next(chunks)
+        api.server.handle_exit(signal.SIGTERM, None)
+        if grace_seconds == 60:
+            assert list(chunks)[-1].choices[0].finish_reason == "length"
+        else:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(chunks)
 
 
 def test_a_prediction_is_counted_and_changes_nothing(api):
@@ -483,6 +630,7 @@ def test_the_program_needs_no_gradio_and_ctrl_c_tells_its_clients():
                 with pytest.raises(openai.APIError, match="shutting down"):
                     list(chunks)
                 assert whole.exception().status_code == 503
-            assert (process.wait(60), process.stderr.read()) == (0, "")
+            assert process.wait(60) == 0
+            assert re.fullmatch(r"(\d{4}-\S+ /v1/chat/completions 503 .*\n){2}", process.stderr.read())
         finally:
             process.kill()
