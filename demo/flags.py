@@ -13,7 +13,7 @@ from core.errors import Setting, worded
 
 NEGATED = {"check_memory": "--no-memory-check", "exact": "--no-exact"}  # on by default, so their flags turn them off
 MODELS = ("target", "draft", "drafts")
-PRIVATE = {"system": "the system message", "prediction": "the prediction"}
+PRIVATE = {"system": "the system message", "prediction": "the prediction", "schema": "the path of the schema"}
 
 
 def as_flag(setting: Setting) -> str:
@@ -44,7 +44,7 @@ def repeat(words: list[str], flags: Flags, quote: bool = False) -> ShellCommand:
         return f'"${{{variable}:?}}"'
 
     def written(name: str, value: object) -> str:
-        if name in PRIVATE and not quote:
+        if name == "schema" or (name in PRIVATE and not quote):
             return left_out(name, PRIVATE[name])
         if path := _path(name, value):
             nearby = _in_working_folder(path)

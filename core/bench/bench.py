@@ -104,10 +104,8 @@ def _trial(
     study: Study, duel: Duel, peer: PeerProcess | None, prompt: Prompt, owner: str | None, doing: Progress
 ) -> Trial:
     study.report(doing)
-    entrants = {
-        side: entrant(name, study.pair, study.settings).predicting(prompt.prediction)
-        for side, name in duel._asdict().items()
-    }
+    settings = study.settings.but(prediction=prompt.prediction or study.settings.prediction)
+    entrants = {side: entrant(name, study.pair, settings) for side, name in duel._asdict().items()}
     tokens = study.encode(prompt)
     most = min(study.settings.max_new_tokens, study.pair.target.max_context - len(tokens))
     # A peer can't be paused in mid-answer. So the order is shuffled, and drift favours nobody.
@@ -121,9 +119,8 @@ def _trial(
             study.report(replace(doing, message=f"{doing.message}: {peer.name}, {configuration}"))
             timed[configuration] = peer_lane(peer.run(configuration, tokens, most))
         else:
-            baseline, challenger = run_lanes(
-                prompt.messages, entrants, study.check, owner, bool(prompt.follow_ups)
-            ).values()
+            lanes = run_lanes(prompt.messages, entrants, study.check, owner, bool(prompt.follow_ups))
+            baseline, challenger = lanes.values()
             most = len(baseline.token_ids) if study.settings.stop else most
     identical, peers = study.same_text(prompt, (baseline, challenger)), {peer.name: timed} if peer else {}
     return Trial(prompt, identical, baseline, challenger, machine.peak_memory(), peers=peers)

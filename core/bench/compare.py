@@ -165,4 +165,4 @@ def _model(model: ModelInfo) -> str:
 def _shown(name: str, value: object) -> str:
     if value in (None, "", []):
         return "none"
-    return f"a text of {len(str(value)):,} characters" if name in ("system", "prediction") else str(value)
+    return f"a text of {len(str(value)):,} characters" if name in ("system", "prediction", "schema") else str(value)

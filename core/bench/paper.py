@@ -6,6 +6,7 @@ from core.bench.comparison import Cell, Comparison, rounded, span
 from core.bench.study import Chart, Result, Study, entrant
 from core.errors import Message, Setting, UserError
 from core.racing import metrics, noise
+from core.settings import PAPER_TEMPERATURE
 
 PUBLISHED = (1.44, 1.70)
 LENGTHS = {"n40": 40, "n100": 100}  # a prompt in one of these groups runs at that length only
@@ -16,7 +17,7 @@ SERIES = ("paper's setup, here", "auto, here", "published, lowest", "published, 
 def run(study: Study) -> Result:
     if study.pair.draft is None:
         raise UserError("The paper's method needs a draft model. Give one with ", Setting("draft"), ".")
-    temperature = study.settings.as_paper().temperature
+    temperature = study.settings.temperature or PAPER_TEMPERATURE
     rows: list[dict[str, Cell]] = []
     everything = []
     conversations: list[int] = []  # a prompt that runs at both lengths is still one prompt

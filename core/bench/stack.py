@@ -104,6 +104,7 @@ def _row(precision: str, name: str, runner: Entrant, lanes: list[Lane], agreemen
     held = max(metrics.cache_bytes(lane, *per_token) for lane in lanes) if runner.contender.cached else 0
     return {
         "precision": precision,
+        "kernels": pair.setup.target.kernels,
         "decoding": name,
         "tokens_per_second": rounded(metrics.decode_rate(lanes), 1),
         "gain": None,

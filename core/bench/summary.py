@@ -36,9 +36,7 @@ def summarize(trials: list[Trial], duel: Duel = USUAL_DUEL, target: ModelInfo | 
     """`target` is the loaded one, on which a lane runs unless it names another."""
     done, groups = [trial for trial in trials if not trial.is_repeat], dict.fromkeys(t.prompt.group for t in trials)
     overall = _figures(trials) | {"throughput": _throughput(done)}
-    names = _lane_names(
-        duel, [lane.target or target for trial in done[:1] for lane in (trial.baseline, trial.challenger)]
-    )
+    names = _lane_names(duel, [lane.target or target for race in _comparison(done).races[:1] for lane in race])
     return {
         **duel._asdict(),
         "lanes": names,

@@ -47,7 +47,7 @@ class PromptFile:
 
         With `every_row`, a row that is skipped or faulty stays among the prompts, with its `problem`.
         """
-        reader = Reader(field, every_row)
+        reader = Reader(field)
         try:
             rows, saved_as = _rows(_unpacked(content), name, reader)
             rows = list(islice(rows, MAX_ROWS + 1))  # counted before the slower work on each
@@ -55,7 +55,8 @@ class PromptFile:
                 raise FileError(TOO_LARGE)
             rows = list(_within_limits(each for row in rows for each in reader.split(row)))
             found = list(map(reader.prompt, rows))
-            if not (prompts := [prompt for prompt in found if not prompt.problem]) and reader.errors:
+            prompts = [prompt for prompt in found if not prompt.problem]
+            if reader.errors and not (every_row and prompts):
                 raise reader.errors[0]
         except FileError as error:
             raise UserError(name, error.message) from None
@@ -63,7 +64,7 @@ class PromptFile:
             raise UserError(f"{name} holds no prompts of text alone. {_skipped(reader)} Remove those parts.")
         if not prompts:
             raise UserError(f"{name} holds no prompts. Write one on each line.")
-        return cls(found if every_row else prompts, _note(f"{name} ({saved_as})", prompts, reader))
+        return cls(found if every_row else prompts, _note(f"{name} ({saved_as})", prompts, reader, every_row))
 
 
 def read_prompts(file: Path) -> list[Prompt]:
@@ -141,16 +142,17 @@ def _decoded(content: bytes) -> tuple[str, str]:
     return text, f"{encoding}, by its look; if letters are wrong, save it as UTF-8"
 
 
-def _note(file: str, prompts: list[Prompt], reader: Reader) -> str:
+def _note(file: str, prompts: list[Prompt], reader: Reader, every_row: bool) -> str:
     first = prompts[0]
     source = f"from {_listed(reader.read)}" if reader.read else f"one {first.counted_in} each"
     source += f", grouped by {_listed(reader.grouped_by)}" if reader.grouped_by else ""
     source += f", with predictions from {_listed(reader.predicted_by)}" if reader.predicted_by else ""
     sentences = [f"Read {len(prompts):,} prompt{'s' * (len(prompts) > 1)} in {file}, {source}."]
-    if reader.every_row and reader.carried:
-        sentences.append(f"Rows keep their own {_listed(reader.carried)}.")
-    if reader.unread:
-        sentences.append(f"Not read: {_listed(reader.unread)}.")
+    if carried := reader.carried if every_row else {}:
+        sentences.append(f"Rows keep their own {_listed(carried)}.")
+    used = reader.read | reader.grouped_by | reader.predicted_by | carried
+    if unread := [path for path in reader.seen if path and path not in used]:
+        sentences.append(f"Not read: {_listed(unread)}.")
     if reader.skipped:
         sentences.append(_skipped(reader))
     if reader.dropped_answers:

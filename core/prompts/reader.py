@@ -17,14 +17,14 @@ from core.prompts.fields import Field, flatten
 from core.prompts.formats import TWICE, as_written, field_name, is_conversation
 from core.prompts.parts import named_parts, recognized_parts
 from core.prompts.prompt import NO_GROUP, FileError, Prompt, Row
-from core.prompts.turns import NotTextError, as_history, as_text, as_turns, filled, list_in_cell
+from core.prompts.turns import SkipError, as_history, as_text, as_turns, filled, list_in_cell
 
 BLANK = "without a prompt"
 
 
 class Reader:
-    def __init__(self, field: str | None, every_row: bool) -> None:
-        self.every_row, self.errors = every_row, list[FileError]()
+    def __init__(self, field: str | None) -> None:
+        self.errors: list[FileError] = []
         self.chosen = [field_name(name) for name in (field or "").split(",") if name.strip()]
         self.dropped_answers = False
         self.skipped: dict[str, list[str]] = defaultdict(list)  # the places, by the reason
@@ -32,7 +32,7 @@ class Reader:
         self.grouped_by: dict[str, None] = {}
         self.predicted_by: dict[str, None] = {}
         self.carried: dict[str, None] = {}  # ids and decoding fields, which only answering uses
-        self._seen: dict[str, None] = {}
+        self.seen: dict[str, None] = {}
         self._groups: dict[str, str] = {}
 
     @property
@@ -40,11 +40,6 @@ class Reader:
         """The names that mark a table's row as its header."""
         in_requests = [f"{request}.{name}" for request in names.REQUESTS for name in names.HEADINGS]
         return self.chosen or [*names.HEADINGS, "body", *in_requests]
-
-    @property
-    def unread(self) -> list[str]:
-        used = self.read | self.grouped_by | self.predicted_by | (self.carried if self.every_row else {})
-        return [path for path in self._seen if path and path not in used]
 
     def split(self, row: Row) -> Iterator[Row]:
         """A row of fields for each prompt that `row` holds."""
@@ -59,32 +54,23 @@ class Reader:
     def prompt(self, row: Row) -> Prompt:
         """Takes a row that `split` gave. One that is skipped has a `problem`."""
         fields: list[Field] = row.value
-        self._seen.update((field.path, None) for field in fields if filled(field.value))
+        self.seen.update((field.path, None) for field in fields if filled(field.value))
         blank = Prompt("", line=row.number, counted_in=row.counted_in, id=self._id(fields))
         try:
             parts = fields and (named_parts(fields, self.chosen) if self.chosen else recognized_parts(fields))
             messages, follow_ups = self._conversation(parts)
             others = [each for each in fields if each not in parts]
-            more: dict[str, Any] = {
-                "group": self._group(fields),
-                "prediction": self._prediction(others),
-                "request": self._request(others),
-            }
-            if messages:
-                return replace(
-                    blank, text=messages[-1].content, messages=tuple(messages), follow_ups=follow_ups, **more
-                )
-            why = BLANK
-        except NotTextError as needs:
-            why = f"with {needs}"
+            group, prediction, request = self._group(fields), self._prediction(others), self._request(others)
+            if not messages:
+                raise SkipError(BLANK)
+        except SkipError as why:
+            self.skipped[str(why)].append(row.place)
+            return replace(blank, problem=f"The file, {row.place}: a row {why} can't be answered.")
         except (UserError, RecursionError) as error:
             self.errors.append(_placed(error, row))
-            if not self.every_row:
-                raise self.errors[0] from None
-            self.skipped["that can't be read"].append(row.place)
             return replace(blank, problem=errors.Message("The file", self.errors[-1].message))
-        self.skipped[why].append(row.place)
-        return replace(blank, problem=f"The file, {row.place}: a row {why} can't be answered.")
+        prompt = replace(blank, text=messages[-1].content, messages=tuple(messages), follow_ups=follow_ups)
+        return replace(prompt, group=group, prediction=prediction, request=request)
 
     def _id(self, fields: list[Field]) -> str | int | None:
         for field in (field for name in names.IDS for field in fields if field.name == name and filled(field.value)):

@@ -13,8 +13,8 @@ TOOL_WORDS = ("tool", "function", "observation", "ipython", "_call")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 
 
-class NotTextError(Exception):
-    """A conversation that needs more than text. Its message completes "Skipped 3 with …"."""
+class SkipError(Exception):
+    """A row has no prompt, or needs more than text. The message completes "Skipped 3 …"."""
 
 
 def filled(value: Any) -> bool:
@@ -90,7 +90,7 @@ def list_in_cell(value: Any, name: str) -> Any:
 def _said(turns: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
     for turn in turns:
         if _is_tool(_role(turn) or turn.get("type")) or any(filled(turn.get(key)) for key in CALL_KEYS):
-            raise NotTextError("tool calls")
+            raise SkipError("with tool calls")
     return [{"role": _role(turn), "content": _content(turn, name)} for turn in turns if not _is_thought(turn)]
 
 
@@ -104,12 +104,12 @@ def _content(turn: dict[str, Any], name: str) -> str:
         raise UserError(f'{name} holds {repr(turn)[:40]}, which is no turn. Write {{"role": "user", "content": "…"}}.')
     content = next((turn[key] for key in CONTENT_KEYS if turn.get(key) is not None), "")
     if filled(turn.get("images")):
-        raise NotTextError("images, sound or files")
+        raise SkipError("with images, sound or files")
     parts = [part for part in (content if isinstance(content, list) else [content]) if not _is_thought(part)]
     for part in parts:
         if isinstance(part, dict) and not isinstance(part.get("text"), str):
             kinds = [part.get("type"), *(key for key, each in part.items() if filled(each))]
-            raise NotTextError("tool calls" if any(map(_is_tool, kinds)) else "images, sound or files")
+            raise SkipError("with tool calls" if any(map(_is_tool, kinds)) else "with images, sound or files")
     return "\n".join(part["text"] if isinstance(part, dict) else as_text(part, name) for part in parts)
 
 

@@ -12,12 +12,14 @@ from typing import Any
 from filelock import lock_descriptor
 
 from core import UserError
+from core.prompts import Prompt
 from demo.cli import terminal
 
 
-def line_head(row_id: object, *deciding: object) -> dict[str, Any]:
-    described = json.dumps([row_id, *deciding], sort_keys=True, default=str)
-    return {"id": row_id, "digest": hashlib.sha256(described.encode()).hexdigest()[:12]}
+def line_head(row: Prompt, number: int, job: object) -> dict[str, Any]:
+    turns = [(turn.role, turn.content) for turn in row.messages]
+    described = json.dumps([row.id, number, turns, row.follow_ups, row.request, job], default=str)
+    return {"id": number if row.id is None else row.id, "digest": hashlib.sha256(described.encode()).hexdigest()[:12]}
 
 
 class AnswerFile:

@@ -33,8 +33,9 @@ class ServesByDefault(TyperGroup):
 
 ABOUT = """Draftrace races plain against speculative decoding, and serves the faster decoder.
 
-With no command it runs `serve`, so `draftrace --share` works. `draftrace COMMAND --help` lists a command's flags,
-and `draftrace --version` gives the version.
+With no command it runs serve, so `draftrace --share` works.
+
+COMMAND --help lists a command's flags, and --version gives the version.
 """
 app = typer.Typer(cls=ServesByDefault, help=ABOUT, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, race, run, api, prepare, replay, bench, compare, lab, distill, deploy, cache):

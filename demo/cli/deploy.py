@@ -1,9 +1,10 @@
 """The `deploy` command."""
 
 import re
-import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -59,9 +60,9 @@ def deploy(
     # For each repository of published models, the model that it holds.
     target, draft = bundle.model_repositories(space)
     originals = {target: spec.target} | ({draft: spec.draft} if spec.draft else {}) if publish_models else {}
-    with tempfile.TemporaryDirectory() as scratch, terminal.showing_progress() as report:
+    with TemporaryDirectory() as scratch, terminal.showing_progress() as report, ExitStack() as stack:
         # 1. What must be private. A conversion is no more public than its original, or than its Space.
-        publisher = None if dry_run else publish.Publisher(force, report)
+        publisher = None if dry_run else stack.enter_context(publish.Publisher(force, report).explaining(space))
         hidden = publisher.inspect(space, list(originals)) if publisher else set()
         if private or space in hidden:
             hidden |= {space, *originals}

@@ -19,18 +19,8 @@ from core.models.spec import PairSpec
 from core.prompts import Prompt, read_prompts
 from core.racing.contenders import Duel
 from demo.assets import ASSETS
-from demo.cli import terminal
-from demo.cli.options import (
-    FieldFlag,
-    JsonFlag,
-    OutputOption,
-    PromptOption,
-    decoding_flags,
-    duel_flags,
-    model_flags,
-    read_and_describe,
-    with_flags,
-)
+from demo.cli import options, terminal
+from demo.cli.options import FieldFlag, JsonFlag, OutputOption, PromptOption, with_flags
 from demo.view import results, wording
 from demo.view.report import bench_report, lab_report
 
@@ -50,11 +40,11 @@ def prompt_flags(
 ) -> Chosen:
     if field and not prompts:
         raise UserError("--field names a field of your own file. Give that with --prompts.")
-    found = read_and_describe(prompts, field) if prompts else read_prompts(ASSETS / "prompts.jsonl")
+    found = options.read_and_describe(prompts, field) if prompts else read_prompts(ASSETS / "prompts.jsonl")
     return Chosen(found[:limit], {"prompts": prompts, "field": field, "limit": limit})
 
 
-@with_flags(chosen=prompt_flags, spec=model_flags, settings=decoding_flags, duel=duel_flags)
+@with_flags(chosen=prompt_flags, spec=options.model_flags, settings=options.decoding_flags, duel=options.duel_flags)
 def bench(
     chosen: Chosen,
     spec: PairSpec,
@@ -69,8 +59,8 @@ def bench(
 ) -> None:
     """Race many prompts, and say whether speculation pays."""
     names = parse_peers(peers)
-    if names and (duel.baseline != "plain" or concurrency > 1):
-        raise UserError("Peers race plain decoding, a request at a time. Leave out --baseline and --concurrency.")
+    if names and (duel.baseline != "plain" or concurrency > 1 or settings.schema is not None):
+        raise UserError("With --peers, leave out --baseline, --concurrency and --schema.")
     _check_outputs(chosen, quote, html)
     with terminal.showing_progress() as report:
         pair = terminal.load_models(spec, report)
@@ -87,7 +77,7 @@ def bench(
         terminal.write_file(html, bench_report(summary, study.conditions, flags, quote))
 
 
-@with_flags(chosen=prompt_flags, spec=model_flags, settings=decoding_flags)
+@with_flags(chosen=prompt_flags, spec=options.model_flags, settings=options.decoding_flags)
 def lab(
     name: Annotated[str, Argument(help="; ".join(f"{name}: {question}" for name, question in EXPERIMENTS.items()))],
     chosen: Chosen,
@@ -103,8 +93,10 @@ def lab(
     """Run one experiment on your models, prompts and machine."""
     check_experiment(name)
     names = parse_peers(peers)
-    if names and (name, names) != ("batch", ("genai",)):
-        raise UserError("In the lab, only `batch` takes a peer, and only genai. Use `bench` for the others.")
+    if names and (name, names, settings.schema) != ("batch", ("genai",), None):
+        raise UserError(
+            "In the lab, only `batch` takes a peer, only genai, and with no schema. Use `bench` for the others."
+        )
     others = tuple(draft.strip() for given in drafts or [] for draft in given.split(",") if draft.strip())
     if others and name != "drafts":
         raise UserError("Only `lab drafts` takes --drafts. For this experiment, give one with --draft.")

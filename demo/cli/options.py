@@ -12,6 +12,7 @@ from click.types import StringParamType
 from typer import Option
 
 from core import Settings, UserError
+from core.decoding.schema import json_rule
 from core.decoding.settings import unescape_stop
 from core.models.spec import AUTO_DRAFT, DRAFT_KERNELS, KERNELS, PRESETS, PairSpec, choose_models
 from core.progress import size_text
@@ -91,6 +92,7 @@ def decoding_flags(
     logprobs: Annotated[int | None, flag("logprobs", "Decoding", "Record log probabilities, with the top N.")] = None,
     prediction: Annotated[str, flag("prediction", "Speculation", "A predicted output, to draft from.")] = "",
     prediction_file: Annotated[Path | None, flag("prediction-file", "Speculation", "Read that from a file.")] = None,
+    schema: Annotated[Path | None, flag("schema", "Decoding", "A JSON Schema file that answers satisfy.")] = None,
     no_exact: Annotated[bool, flag("no-exact", "Speculation", "Give up bit-identical logits.", True)] = False,
 ) -> Settings:
     stop = [unescape_stop(text) for text in stop or []]
@@ -98,9 +100,13 @@ def decoding_flags(
         if prediction:
             raise UserError("Give --prediction or --prediction-file, not both.")
         prediction = read_text(prediction_file)
-    values = dict(locals())
+    values = locals() | {"schema": schema and read_text(schema)}
     del values["prediction_file"]
     settings = Settings.parse(exact=not values.pop("no_exact"), **values)
+    if schema and settings.schema is None:
+        raise UserError(f"{schema} is empty. Save a JSON Schema in it.")
+    if settings.schema is not None:
+        json_rule(settings.schema)  # one that can't be enforced is refused before the models load
     return settings
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from core import Race, Record, Settings, UserError, errors, machine
 from core.conversation import Message, PromptLike, as_messages
 from core.files import read_json
+from core.models.loading import OPENVINO_VARIANT, variant
 from core.models.pair import Pair
 from core.models.spec import PairSpec
 from core.models.store import conversions, measurements
@@ -25,7 +26,14 @@ from demo.view.verdict import verdict
 REHEARSAL = "A train travels 120 km in 2 hours, then 90 km in 1 hour. What is its average speed? Think step by step."
 BROWSER_MEMORY = 1.5e9  # a browser with the page and a slide show, roughly
 MESSAGES_BYTES = 8_000_000
-STYLES = {"target": "", "model": "blue", "lookup": "green", "correction": "bold red", "bonus": "magenta"}
+STYLES = {
+    "target": "",
+    "model": "blue",
+    "lookup": "green",
+    "grammar": "yellow",
+    "correction": "bold red",
+    "bonus": "magenta",
+}
 
 
 @with_flags(spec=model_flags, settings=decoding_flags, duel=duel_flags)
@@ -56,6 +64,9 @@ def prepare(spec: PairSpec) -> None:
     """Download and convert the models ahead of time, then rehearse."""
     with terminal.showing_progress() as report:
         pair = terminal.load_models(spec, report)
+        if pair.setup.target.kernels != "fused":  # the tour's `paper` lane must not convert a draft during a talk
+            with suppress(UserError):  # OpenVINO can't convert every draft
+                variant(pair, OPENVINO_VARIANT, report)
         record = _run(pair, REHEARSAL, Settings(max_new_tokens=64), duel_flags(), report)
     setup, spare = pair.setup, machine.available_memory()
     terminal.say(f"Ready, and no network is needed from now on: {wording.models(setup)}.", "bold")

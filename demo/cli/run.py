@@ -17,37 +17,27 @@ from core.models.spec import PairSpec
 from core.progress import Progress
 from core.prompts import Prompt, PromptFile
 from demo.api.fields import settings_of
-from demo.cli import terminal
+from demo.cli import options, terminal
 from demo.cli.answers import AnswerFile, line_head
-from demo.cli.options import (
-    FieldFlag,
-    OutputOption,
-    PromptOption,
-    decoding_flags,
-    fast_model_flags,
-    read_prompt,
-    with_flags,
-)
+from demo.cli.options import FieldFlag, OutputOption, PromptOption, with_flags
 from demo.flags import as_flag
 
 
-@with_flags(spec=fast_model_flags, settings=decoding_flags)
+@with_flags(spec=options.fast_model_flags, settings=options.decoding_flags)
 def run(
     spec: PairSpec,
     settings: Settings,
     prompt: Annotated[str | None, Argument(help="The prompt, or - to read standard input.")] = None,
     prompts: Annotated[Path | None, PromptOption(help="A text, JSON, CSV or Parquet file of prompts.")] = None,
     field: FieldFlag = None,
-    out: Annotated[
-        Path | None, OutputOption(help="A JSON Lines file for its answers. Give it again to resume.")
-    ] = None,
+    out: Annotated[Path | None, OutputOption(help="A JSON Lines file for the answers. A rerun resumes.")] = None,
 ) -> None:
     """Answer a prompt or a file of prompts, on the fastest backend."""
     given = settings.model_dump(exclude_defaults=True)
     # A run is told by its settings, so a seed that is drawn must be drawn later, for each answer.
     given["seed"] = None if get_current_context().params["seed"] == -1 else settings.seed
     if prompt is not None and not (prompts or out or field):
-        _answer_prompt(spec, read_prompt(prompt), given)
+        _answer_prompt(spec, options.read_prompt(prompt), given)
     elif prompt is None and prompts and out:
         _answer_file(spec, PromptFile.read(prompts, field, every_row=True), given, out)
     else:
@@ -69,12 +59,7 @@ def _answer_prompt(spec: PairSpec, prompt: str, settings: dict[str, Any]) -> Non
 def _answer_file(spec: PairSpec, file: PromptFile, settings: dict[str, Any], out: Path) -> None:
     terminal.err.print(terminal.plain(file.note), soft_wrap=True)
     rows, job = file.prompts, [spec.target, spec.precision, settings]
-    heads = [
-        line_head(
-            number if row.id is None else row.id, number, [*map(dict, row.messages)], row.follow_ups, row.request, job
-        )
-        for number, row in enumerate(rows, 1)
-    ]
+    heads = [line_head(row, number, job) for number, row in enumerate(rows, 1)]
     if repeated := len(heads) - len({str(head["id"]) for head in heads}):
         terminal.warn(f"{repeated:,} rows repeat an earlier row's id. Each still gets a line, in the file's order.")
     with closing(AnswerFile(out, heads)) as answers, terminal.showing_progress() as report:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, SpaceHardware, get_token
@@ -77,54 +77,47 @@ class Publisher:
 
     def claim_space(self, space: str, static: bool, hardware: str | None, private: bool) -> None:
         sdk = "static" if static else "gradio"
-        with self._plain_errors(space):
-            created = self._claim(space, "space", private, space_sdk=sdk, space_hardware=hardware)
-            if hardware and not created:
-                self._api.request_space_hardware(space, SpaceHardware(hardware))
+        created = self._claim(space, "space", private, space_sdk=sdk, space_hardware=hardware)
+        if hardware and not created:
+            self._api.request_space_hardware(space, SpaceHardware(hardware))
         for name in model_repositories(space) if private else []:  # an earlier deployment may have published them
             if (info := self._info(name, "model")) and _is_ours(info):
-                with self._plain_errors(name):
-                    self._claim(name, "model", private=True)
+                self._claim(name, "model", private=True)
 
     def publish_model(self, name: str, files: dict[str, Path | bytes], private: bool) -> None:
-        with self._plain_errors(name):
-            self._claim(name, "model", private)
-            self._report(Progress(f"Uploading a converted model to {name}"))
-            # An earlier model's chat template or code would be loaded with this one.
-            self._commit(name, "model", files, MODEL_FILE, "Publish converted model")
+        self._claim(name, "model", private)
+        self._report(Progress(f"Uploading a converted model to {name}"))
+        # An earlier model's chat template or code would be loaded with this one.
+        self._commit(name, "model", files, MODEL_FILE, "Publish converted model")
 
     def set_secrets(self, space: str, settings: dict[str, str | None], warn: Callable[[str], None]) -> str | None:
         """Returns the presenter's secret if it was set. A Space that has one keeps it."""
         given = {as_variable(name): value for name, value in settings.items() if value}
-        with self._plain_errors(space):
-            # Anyone can read a Space's variables, and one with a secret's name also stops it from starting.
-            exposed = {
-                name: each.value for name, each in self._api.get_space_variables(space).items() if name in SECRETS
-            }
-            values = exposed | given
-            if PRESENTER_SECRET not in {*given, *self._api.get_space_secrets(space)}:
-                values[PRESENTER_SECRET] = secrets.token_urlsafe(16)
-            for name, value in values.items():
-                self._api.add_space_secret(space, name, value)
-            for name in exposed:
-                self._api.delete_space_variable(space, name)
-                warn(f"{name} was a public variable of the Space. It is now a secret, but change its value.")
+        # Anyone can read a Space's variables, and one with a secret's name also stops it from starting.
+        variables = self._api.get_space_variables(space)
+        exposed = {name: variables[name].value for name in SECRETS if name in variables}
+        values = exposed | given
+        if PRESENTER_SECRET not in {*given, *self._api.get_space_secrets(space)}:
+            values[PRESENTER_SECRET] = secrets.token_urlsafe(16)
+        for name, value in values.items():
+            self._api.add_space_secret(space, name, value)
+        for name in exposed:
+            self._api.delete_space_variable(space, name)
+            warn(f"{name} was a public variable of the Space. It is now a secret, but change its value.")
         return values.get(PRESENTER_SECRET)
 
     def address(self, space: str) -> str:
         """A private Space opens only in its page on the Hub, which passes a query on to it."""
-        with self._plain_errors(space):
-            info = self._api.space_info(space)
+        info = self._api.space_info(space)
         return f"{info.host}/" if info.host and not info.private else f"{self._api.endpoint}/spaces/{space}"
 
     def upload_space(self, space: str, folder: Path, static: bool) -> None:
         """Replace the Space's app in one commit, and wait until it runs."""
         files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
-        with self._plain_errors(space):
-            self._report(Progress(f"Uploading to {space}"))
-            self._commit(space, "space", files, APP_FILE, "Deploy")
-            if not static:
-                self._follow_build(space)
+        self._report(Progress(f"Uploading to {space}"))
+        self._commit(space, "space", files, APP_FILE, "Deploy")
+        if not static:
+            self._follow_build(space)
 
     def _commit(self, name: str, kind: str, files: Mapping[str, Path | bytes], ours: re.Pattern[str], why: str) -> None:
         """Of the paths that `ours` matches, only `files` remain."""
@@ -133,11 +126,10 @@ class Publisher:
         self._api.create_commit(name, changes, commit_message=why, repo_type=kind)  # type: ignore[arg-type]
 
     def _info(self, name: str, kind: str) -> Any:
-        with self._plain_errors(name):
-            try:
-                return self._api.repo_info(name, repo_type=kind)
-            except RepositoryNotFoundError:
-                return None
+        try:
+            return self._api.repo_info(name, repo_type=kind)
+        except RepositoryNotFoundError:
+            return None
 
     def _claim(self, name: str, kind: str, private: bool, **options: Any) -> bool:
         """Make sure that a repository exists, and never make it public. Returns whether it is new."""
@@ -169,9 +161,10 @@ class Publisher:
         return text.replace(self._token, "[token]")
 
     @contextmanager
-    def _plain_errors(self, name: str) -> Iterator[None]:
+    def explaining(self, name: str) -> Iterator[Self]:
+        """Turns the Hub's refusals into advice."""
         try:
-            yield
+            yield self
         except HfHubHTTPError as error:
             advice = {
                 401: "Hugging Face didn't accept your token. Run `hf auth login` with a new one.",

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,13 +39,12 @@ CONTROLS = {  # by setting; {} takes its value
 
 
 class Upload(NamedTuple):
-    name: str
     content: bytes
+    name: str
     added: datetime
 
 
-@dataclass(frozen=True)
-class Experiment:
+class Experiment(NamedTuple):
     job: Job
     about: str  # its name and prompts
     flags: Flags  # that would choose its prompts
@@ -131,11 +129,11 @@ class LabTab:
             if isinstance(upload, dict):
                 path = Path(upload.get("path", ""))
                 name = Path(str(upload.get("orig_name") or path)).name
-                self.upload, self.field = Upload(name, self.service.files.read(path), datetime.now()), ""
+                self.upload, self.field = Upload(self.service.files.read(path), name, datetime.now()), ""
             else:
                 self.upload, self.field = None, ""
         except UserError as error:
-            return {self.refusal: problem(error)}
+            return {self.refusal: problem(_worded(error))}
         return await self._prompts_shown(self.field) | {self.refusal: ""}
 
     async def choose_field(self, field: Any, request: gr.Request) -> Any:
@@ -198,7 +196,7 @@ class LabTab:
             content = await asyncio.to_thread(write, *finished)
             return str(self.service.files.save(f"{finished[1].name}.{suffix}", content.encode(), presenter=True)), ""
         except UserError as error:
-            return None, problem(error)
+            return None, problem(_worded(error))
 
     async def _read_prompts(self) -> PromptFile:
         if not self.upload:
@@ -232,9 +230,8 @@ class LabTab:
 
 def _whole(value: Any, label: str, least: int, most: int | None = None) -> int:
     if type(value) not in (int, float) or value % 1 or not least <= value <= (most or value):
-        raise UserError(
-            f"“{label}” must be a whole number, " + (f"from {least} to {most:,}." if most else f"{least} or more.")
-        )
+        bounds = f"from {least} to {most:,}" if most else f"{least} or more"
+        raise UserError(f"“{label}” must be a whole number, {bounds}.")
     return int(value)
 
 

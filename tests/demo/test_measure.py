@@ -194,6 +194,13 @@ def test_compare_opens_a_result_of_the_first_release(tmp_path):
     assert "1.00× A's" in printed.out and "A is from an earlier release" in printed.err
 
 
+def test_compare_sets_a_result_of_the_second_release_beside_a_new_one(tmp_path):
+    old = (Path(__file__).parent / "bench-second-release.json").read_text("utf-8")
+    printed = compared(tmp_path, old, result_of(*[made_up_record(3.2, 1.2)] * 3))
+    assert printed.code == 0 and f"{json.loads(old)['overall']['decode_speedup']:.2f}×" in printed.out
+    assert "max-new-tokens: 12 in A, 128 in B" in printed.out and "schema" not in printed.out
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -218,7 +225,7 @@ def test_compare_refuses_anything_else(tmp_path, content, message):
         (["lab", "sweep", "--csv", "."], "Can't write ."),
         (["bench", "--quote"], "Add --html"),
         (["bench", "--challenger", "magic"], "No contender is called"),
-        (["bench", "--baseline", "paper", "--peers", "transformers"], "Leave out --baseline"),
+        (["bench", "--baseline", "paper", "--peers", "transformers"], "leave out --baseline"),
     ],
 )
 def test_flags_that_do_not_fit_are_refused_before_models_load(arguments, message):
