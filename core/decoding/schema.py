@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from core.errors import Setting, UserError
 
 MAX_SCHEMA = 100_000  # characters of compact JSON
-LARGEST_BOUND = 2**53 - 1  # llguidance can't spell a range that reaches much further
+LARGEST_BOUND = 2**53 - 1
 # With no choice of whitespace, all that stands between two values is forced.
 LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
@@ -82,14 +82,23 @@ def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
     for part in parts:
         for keyword in [keyword for keyword, value in NO_CONSTRAINT.items() if part.get(keyword) == value]:
             del part[keyword]
-        for keyword, sign in (("maximum", 1), ("exclusiveMaximum", 1), ("minimum", -1), ("exclusiveMinimum", -1)):
-            if isinstance(part.get(keyword), int | float) and sign * part[keyword] > LARGEST_BOUND:
-                part[keyword] = sign * LARGEST_BOUND
+        _narrow_bound(part, "minimum", "exclusiveMinimum", inwards=1)
+        _narrow_bound(part, "maximum", "exclusiveMaximum", inwards=-1)
         named, required = part.get("properties"), part.get("required", [])
         is_complete = isinstance(named, dict) and isinstance(required, list) and all(str(n) in named for n in required)
         if is_complete and not (is_composed or part.keys() & OPEN_OBJECT):
             part |= {"type": part.get("type", "object"), "additionalProperties": False}
     return schema
+
+
+def _narrow_bound(part: dict[str, Any], inclusive: str, exclusive: str, inwards: int) -> None:
+    """llguidance can't spell a huge range, and lets 0 into a narrow one such as (0, 0.5]."""
+    keyword = inclusive if isinstance(part.get(exclusive, False), bool) else exclusive  # draft 4 has a flag
+    if type(bound := part.get(keyword)) in (int, float):
+        if -inwards * bound > LARGEST_BOUND:
+            part[keyword] = -inwards * LARGEST_BOUND
+        elif part.get(exclusive, False) is not False and bound == round(bound):
+            part[keyword] = round(bound + inwards * 1e-9, 9)
 
 
 def _parts(schema: Any) -> Iterator[dict[str, Any]]:

@@ -215,6 +215,7 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
         (DRAFT_4 | {"type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 2}, lambda value: value == 2),
         ({"$schema": "http://json-schema.org/schema#", "enum": ["a", 1]}, lambda value: value in ("a", 1)),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, lambda value: abs(value) < 2**63),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5, "multipleOf": 0.5}, lambda value: value == 0.5),
         ({"type": "array", "uniqueItems": False, "maxItems": 0}, lambda value: value == []),
         ({"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0}, lambda value: value == {}),
         ({"properties": {"not": {"const": 1}}, "required": ["not"]}, lambda value: value == {"not": 1}),
