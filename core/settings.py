@@ -1,14 +1,9 @@
 """The choices that shape one race: how to decode, and who drafts."""
 
-from typing import Self
-
 from pydantic import Field, field_validator
 
-from core.backends.base import MAX_K
 from core.decoding.settings import DecodingSettings
 from core.drafters import DRAFTERS
-
-__all__ = ["MAX_K", "NO_DRAFTER", "PAPER", "PAPER_TEMPERATURE", "Settings", "drafter_names"]
 
 NO_DRAFTER = "none"
 PAPER = {"drafter": "model", "k": 5, "rule": "rejection"}
@@ -28,7 +23,3 @@ class Settings(DecodingSettings):
         if name not in drafter_names():
             raise ValueError("no drafter has this name")
         return name
-
-    def as_paper(self) -> Self:
-        """The paper's method. It samples, so greedy settings get a temperature."""
-        return self.but(**PAPER, shape="auto", temperature=self.temperature or PAPER_TEMPERATURE)

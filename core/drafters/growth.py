@@ -27,7 +27,6 @@ from core.drafters.chances import SUREST, Chances
 from core.drafters.draft_model import LONGEST_CATCH_UP, DraftModel
 from core.drafters.drafter import Drafter
 from core.drafters.fitted import FITTED
-from core.drafters.forced import Forced
 from core.models.costs import Costs
 
 PACE_MEMORY = 0.9  # each round: the pace is that of about the last ten
@@ -110,7 +109,7 @@ class GrowingTree:
         return self._children[node][: None if self._branches else 1]
 
     def _has_forced_child(self, node: Node) -> bool:
-        return any(child.source == Forced.name and child.chance == 1 for child in self._children_of(node))
+        return any(child.chance == 1 for child in self._children_of(node))
 
     def _worth_expanding(
         self, model: DraftModel, paths: dict[Node, float], limit: int, row_price: float

@@ -18,7 +18,7 @@ from tests.toy import ToyModel, reciting, toy_pair
 
 pair = toy_pair(ToyModel(reciting(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ", 1)), None)
 records = [Record.from_json(race(pair, "x", **settings).to_json()) for settings in ({"drafter": "next"}, {}, {"k": 4})]
-flag = next(flag for flag in typer.main.get_command(app).params if flag.name == "drafter")
+flag = next(flag for flag in typer.main.get_command(app).commands["race"].params if flag.name == "drafter")
 passes = [record.speculative.target_passes for record in records if record.identical]
 print(json.dumps([passes, records[0].format, flag.help, json.dumps(replay_events(records[0]))]))
 """
