@@ -1,11 +1,8 @@
-"""A Llama-shaped model, as one backend hands it to another."""
+"""Which models are Llama-shaped, and how a checkpoint of each family maps to the fused pass."""
 
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from core.backends.quantization import Floats
 
@@ -32,26 +29,6 @@ NO_EFFECT = re.compile(  # on the logits that transformers gives
     r"|is_encoder_decoder|gradient_checkpointing|max_length|init_method"
     r"|(mamba|time_step|router)_.*|num_experts_per_tok"
 )
-
-
-class Projection(NamedTuple):
-    weights: Floats  # [output][input]
-    biases: Floats
-    gains: Floats  # of the RMSNorm before it, or ones
-    inputs: Floats  # what it saw of a calibration text, a row a token
-
-
-class Llama(NamedTuple):
-    layers: int
-    heads: int
-    kv_heads: int
-    epsilon: float
-    embeddings: NDArray[np.int8]
-    embedding_scales: Floats
-    frequencies: Floats  # RoPE's, for half a head
-    has_rope: list[bool]  # for each layer
-    head_gains: Floats  # [layer][queries, keys][head size], for a model that normalizes each head; else empty
-    projection: Callable[[str, int], Projection]  # by name and layer, one at a time, since all would fill the memory
 
 
 class Tensor(Protocol):

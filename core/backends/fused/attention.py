@@ -64,7 +64,7 @@ def attend(team: Team, x: Activations, model: Weights, cache: Cache, batch: Forw
                 scores[query, slot] = -math.inf
             for place in range(batch.masked_starts[row], batch.masked_starts[row + 1]):
                 scores[query, batch.masked[place]] = -math.inf
-            _exponentiate(scores[query, : blocks * BLOCK])
+            _softmax(scores[query, : blocks * BLOCK])
             mixed[query] = 0
 
         # A masked slot adds exactly nothing, so a row of a tree rounds as it would in a plain pass.
@@ -76,28 +76,22 @@ def attend(team: Team, x: Activations, model: Weights, cache: Cache, batch: Forw
 
         for query in range(len(queries)):
             row, member = divmod(query, group)
-            scale = 1 / _exact_total(scores[query, : blocks * BLOCK])
             for at in range(0, size, LANES):
-                store(x.attended[first + row], (kv_head * group + member) * size + at, load(mixed[query], at) * scale)
+                store(x.attended[first + row], (kv_head * group + member) * size + at, load(mixed[query], at))
 
 
 @jit
-def _exponentiate(scores: Floats) -> None:
-    highest = full(-math.inf)
+def _softmax(scores: Floats) -> None:
+    highest, fixed = full(-math.inf), 0
     for at in range(0, len(scores), LANES):
         highest = maximum(load(scores, at), highest)
     top = largest(highest)
     for at in range(0, len(scores), LANES):
         store(scores, at, exp(load(scores, at) - top))
-
-
-@jit
-def _exact_total(shares: Floats) -> float:
-    """Of numbers from 0 to 1. In fixed point, their order makes no difference."""
-    fixed = 0
-    for slot in range(len(shares)):
-        fixed += int(np.int32(shares[slot] * np.float32(2**30)))
-    return fixed / 2**30
+    for slot in range(len(scores)):  # in fixed point, the order of a sum makes no difference
+        fixed += int(np.int32(scores[slot] * np.float32(2**30)))
+    for at in range(0, len(scores), LANES):
+        store(scores, at, load(scores, at) * (2**30 / fixed))
 
 
 @jit

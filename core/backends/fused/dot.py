@@ -34,6 +34,7 @@ Bytes = NDArray[np.int8]
 
 TILE = CHUNK = LANES
 STEP, STEPS, SLAB = 4, 8, 8  # inputs in a step, steps in a chunk, chunks in a slab
+HALF_STEP = STEP * TILE // 2  # bytes, which at 4 bits is a whole step
 RECORD = SLAB * CHUNK + CACHE_LINE  # bytes for a slab of one row: its integers, then where each run's sums start
 # The 16 Lloyd-Max levels of a Gaussian (Max, 1960), in units of the smallest.
 LEVELS = (-21, -16, -13, -10, -7, -5, -3, -1, 1, 3, 5, 7, 10, 13, 16, 21)
@@ -54,8 +55,12 @@ class Dot(NamedTuple):
     rows: int  # in a sweep
     multiply: str  # if there is none, each product is widened to 16 bits
     lookup: str  # in a table of 16 bytes
-    widen: str = ""  # given if sums have 16 bits
+    widen: str = ""  # from the 16-bit sums of pairs
     offset: int = 128
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.widen or not self.multiply)  # its sums have 16 bits
 
 
 _X86, _ARM = "llvm.x86.", "llvm.aarch64.neon."
@@ -67,7 +72,7 @@ DOTS = {  # fastest first
     "AVX-VNNI": Dot({"avxvnni"}, 8, 2, 5, _X86 + "avx512.vpdpbusd.256", _SHUFFLE_256),
     "AVX2": Dot({"avx2"}, 8, 2, 5, _X86 + "avx2.pmadd.ub.sw", _SHUFFLE_256, _X86 + "avx2.pmadd.wd"),
     "Arm dot product": Dot({"dotprod"}, 4, 4, 6, _ARM + "sdot.v4i32.v16i8", _ARM + "tbl1.v16i8", offset=0),
-    "Arm": Dot(set(), 4, 2, 3, "", _ARM + "tbl1.v16i8", "plainly", offset=0),
+    "Arm": Dot(set(), 4, 2, 3, "", _ARM + "tbl1.v16i8", offset=0),
 }
 DOT = next(dot for dot in DOTS.values() if dot.features <= cpu.compiled_features())
 SWEEP_ROWS = DOT.rows
@@ -75,7 +80,7 @@ SWEEP_ROWS = DOT.rows
 
 def run_length(bits: int) -> int:
     """In chunks, on this CPU. Sums of 32 bits last for a whole slab."""
-    return RUN[bits] if DOT.widen else SLAB
+    return RUN[bits] if DOT.is_narrow else SLAB
 
 
 @jit.jit
@@ -104,29 +109,31 @@ def _first_sweep(builder: Builder, rows: ir.Value, bits: ir.Value, *arguments: A
 _later_sweep = emitted(types.void)(lambda builder, *arguments: sweep(builder, DOT.rows, None, *arguments))
 
 
-def sweep(
-    builder: Builder, rows: int, bits: int | None, sums: Any, slab: Any, x: Any, unpacked: Any, *how: Any
-) -> None:
+def sweep(builder: Builder, rows: int, bits: int | None, *arguments: Any) -> None:
     """Add a slab's products to some rows' sums. Without `bits`, its weights are in `unpacked` already."""
-    (run, ahead, share), size = how, STEP * DOT.outputs
-    groups, chunks = TILE // DOT.outputs // DOT.registers, jit.length(builder, slab)
-    kind = ir.VectorType(I16, size // 2 if DOT.multiply else size) if DOT.widen else ir.VectorType(I32, DOT.outputs)
-    # A group of registers holds some low nibbles' outputs and as many high ones'. These are their places in a step.
-    places = [high + low * size for low in range(DOT.registers // 2) for high in (0, STEP * TILE // 2)]
+    sums, slab, x, unpacked, run, ahead, share = arguments
+    size, groups, chunks = STEP * DOT.outputs, TILE // DOT.outputs // DOT.registers, jit.length(builder, slab)
+    kind = ir.VectorType(I16, size // 2 if DOT.multiply else size) if DOT.is_narrow else ir.VectorType(I32, DOT.outputs)
+    # A group of registers holds some low nibbles' outputs and as many high ones'. These are their bytes in a step.
+    places = [high + low * size for low in range(DOT.registers // 2) for high in (0, HALF_STEP)]
     held = [[cgutils.alloca_once(builder, kind) for _ in places] for _ in range(rows)]
     cursor, share = cgutils.alloca_once_value(builder, ahead), builder.udiv(builder.add(share, I64(1)), I64(groups))
     with (
-        cgutils.for_range_slice(builder, I64(0), I64(STEP * TILE // 2), I64(STEP * TILE // 2 // groups)) as (group, _),
+        cgutils.for_range_slice(builder, I64(0), I64(HALF_STEP), I64(HALF_STEP // groups)) as (group, _),
         cgutils.for_range_slice(builder, I64(0), chunks, run) as (first, _),
     ):
+        # 1. Start a run's sums.
         for row, registers in enumerate(held):
-            start = pointer(builder, x.data, I32, row * RECORD + SLAB * CHUNK, builder.mul(first, I64(4)))
-            begun = builder.bitcast(broadcast(builder, builder.load(start), DOT.outputs), kind) if DOT.offset else None
+            word = builder.load(pointer(builder, x.data, I32, row * RECORD + SLAB * CHUNK, builder.mul(first, I64(4))))
+            start = builder.bitcast(broadcast(builder, word, DOT.outputs), kind) if DOT.offset else kind(None)
             for register in registers:
-                builder.store(begun or kind(None), register)
+                builder.store(start, register)
+        # 2. For each chunk, prefetch `share` bytes, and multiply each step's weights by every row's four inputs.
         end = call(builder, "llvm.umin.i64", I64, chunks, builder.add(first, run))
         with cgutils.for_range_slice(builder, first, end, I64(1)) as (chunk, _):
-            _prefetch(builder, slab, cursor, share)
+            builder.store(builder.add(fetched := builder.load(cursor), share), cursor)
+            with cgutils.for_range_slice(builder, fetched, builder.load(cursor), I64(CACHE_LINE)) as (line, _):
+                jit.prefetch(builder, slab.data, line)
             packed = pointer(builder, jit.row_of(builder, slab, chunk), I8, group)
             kept = pointer(builder, unpacked.data, I8, builder.mul(chunk, I64(CHUNK * TILE)), group)
             for step in range(STEPS):
@@ -135,6 +142,7 @@ def sweep(
                     four = pointer(builder, x.data, I32, builder.mul(chunk, I64(CHUNK)), row * RECORD + STEP * step)
                     inputs = builder.bitcast(broadcast(builder, builder.load(four), DOT.outputs), weights[0].type)
                     _add_products(builder, registers, weights, inputs)
+        # 3. Add the run's sums to those in memory.
         for row, registers in enumerate(held):
             for register, place in zip(registers, places, strict=True):
                 more = _widened(builder, builder.load(register))
@@ -142,16 +150,9 @@ def sweep(
                 builder.store(builder.add(builder.load(total, align=4), more), total, align=4)
 
 
-def _prefetch(builder: Builder, slab: Any, cursor: ir.Value, size: ir.Value) -> None:
-    start = builder.load(cursor)
-    builder.store(builder.add(start, size), cursor)
-    with cgutils.for_range_slice(builder, start, builder.load(cursor), I64(CACHE_LINE)) as (line, _):
-        jit.prefetch(builder, slab.data, line)
-
-
 def _weights(builder: Builder, bits: int | None, packed: ir.Value, kept: ir.Value, step: int, place: int) -> ir.Value:
     """A register of weights as the multiplication takes them."""
-    kind, half = ir.VectorType(I8, STEP * DOT.outputs), STEP * TILE // 2
+    kind, half = ir.VectorType(I8, STEP * DOT.outputs), HALF_STEP
     kept = pointer(builder, kept, kind, 2 * half * step + place)
     if bits is None:
         return builder.load(kept, align=1)
@@ -226,9 +227,6 @@ def _store_start(builder: Builder, record: Any, chunk: ir.Value, summed: ir.Valu
     """-128 × Σx of the run that begins with this chunk: of each half in 16 bits, or of both in 32."""
     starts = builder.mul(across(builder, Builder.add, builder.fptosi(summed, INTEGERS), _HALF), INTEGERS(-128))
     halves = builder.shuffle_vector(starts, starts, ir.VectorType(I32, 2)([0, 2]))
-    word = (
-        builder.trunc(halves, ir.VectorType(I16, 2))
-        if DOT.widen
-        else call(builder, "llvm.vector.reduce.add.v2i32", I32, halves)
-    )
+    whole = call(builder, "llvm.vector.reduce.add.v2i32", I32, halves)
+    word = builder.trunc(halves, ir.VectorType(I16, 2)) if DOT.is_narrow else whole
     builder.store(word, pointer(builder, record.data, word.type, SLAB * CHUNK, builder.mul(chunk, I64(4))), align=4)

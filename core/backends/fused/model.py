@@ -37,7 +37,6 @@ class FusedModel(LanguageModel):
     def __init__(self, folder: Path, max_context: int, threads: int, code_cache: Path) -> None:
         self._weights = stored = weights.load(folder)
         self.vocabulary, self.max_context, self.threads = len(stored.embeddings), max_context, threads
-        self.bits = weights.bits_of(stored.down.tiles)
         angles = np.arange(max_context, dtype=np.float32)[:, None] * stored.frequencies
         self._rope = np.hstack([np.cos(angles), np.sin(angles)])
         self.pool = usual_pool(max_context)

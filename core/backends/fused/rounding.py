@@ -27,12 +27,14 @@ class Quantizer:
 
     def __init__(self, column_power: Floats, inputs: Floats, bits: int) -> None:
         self._bits, size = bits, len(column_power)
-        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), size)  # so that no regular row becomes a spike
+        signs = np.random.default_rng(0).choice(
+            np.array([-1, 1], np.float32), size
+        )  # so that no regular row becomes a spike
         signs /= np.linalg.norm(_rotated(np.eye(1, size, dtype=np.float32), signs))
         smoothed = smoothing(column_power, inputs)
         self.input_factors, self._weight_factors = signs * smoothed, signs / smoothed
 
-        tokens = _rotated(inputs, self.input_factors)
+        tokens = _rotated(np.array(inputs, np.float32, order="C"), self.input_factors)
         tokens /= np.linalg.norm(tokens, axis=1, keepdims=True) + 1e-20
         tokens[0] *= FIRST_TOKEN
         # For each group of columns: its inputs, and its share in undoing the error so far, by ridge regression.
@@ -41,13 +43,12 @@ class Quantizer:
         for start in reversed(range(0, size, COLUMNS)):
             seen = np.ascontiguousarray(tokens[:, start : start + COLUMNS])
             gram += seen.astype(float) @ seen.T
-            self._groups.insert(
-                0, (slice(start, start + COLUMNS), seen, np.linalg.solve(gram, seen).astype(np.float32))
-            )
+            share = np.linalg.solve(gram, seen).astype(np.float32)
+            self._groups.insert(0, (slice(start, start + COLUMNS), seen, share))
 
     def __call__(self, weights: Floats) -> tuple[Bytes, Floats]:
         """Tiles and scales, for a multiple of TILE rows."""
-        weights = _rotated(weights, self._weight_factors)
+        weights = _rotated(np.ascontiguousarray(weights, np.float32), self._weight_factors)
         if self._bits == 4:
             scales = np.sqrt(np.einsum("oi,oi->o", weights, weights) / weights.shape[1]) / (_LEVELS_RMS * _SHRINKAGE)
         else:  # rounding can add 2 to a norm
@@ -75,7 +76,7 @@ class Quantizer:
 
 def half_norms(weights: Floats, run: int) -> Floats:
     """Each row's largest, over its runs of chunks."""
-    halves = np.float32([[1, 0], [1, 0], [0, 1], [0, 1]] * STEPS)
+    halves = np.array([[1, 0], [1, 0], [0, 1], [0, 1]] * STEPS, np.float32)
     squares = (np.square(weights).reshape(-1, CHUNK) @ halves).reshape(len(weights), -1, 2)
     return np.asarray(np.sqrt(np.add.reduceat(squares, range(0, squares.shape[1], run), axis=1).max(axis=(1, 2))))
 
@@ -90,15 +91,11 @@ def tiled(weights: Bytes, bits: int) -> Bytes:
     return np.ascontiguousarray(steps).view(np.int8).reshape(*steps.shape, STEP)
 
 
+@numba.njit  # type: ignore[untyped-decorator]
 def _rotated(rows: Floats, factors: Floats) -> Floats:
-    rotated = np.array(rows, np.float32, order="C")
-    _rotate_rows(rotated, factors, np.empty((2, len(factors)), np.float32))
-    return rotated
-
-
-@numba.njit
-def _rotate_rows(rows: Floats, factors: Floats, buffers: Floats) -> None:
+    rotated, buffers = np.empty(rows.shape, np.float32), np.empty((2, len(factors)), np.float32)
     for row in range(len(rows)):
         rotate(rows[row], factors, len(factors), buffers)
         for channel in range(len(factors)):
-            rows[row, channel] = buffers[0, channel]
+            rotated[row, channel] = buffers[0, channel]
+    return rotated

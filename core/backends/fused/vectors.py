@@ -69,23 +69,21 @@ def _elementwise(operation: Operation) -> Any:
     return emitted(Vector)(lambda builder, *values: operation(builder, *(_as_vector(builder, x) for x in values)))
 
 
-def _define(operators: list[Any], operation: Operation) -> None:
-    function = _elementwise(operation)
-    for each in operators:
-        overload(each, jit_options=jit.OPTIONS)(
-            lambda a, b: (lambda a, b: function(a, b)) if Vector in (a, b) else None
-        )
-
-
 def across(builder: Builder, operation: Operation, x: ir.Value, distances: tuple[int, ...] = ALL) -> ir.Value:
     """Combine the lanes that lie these distances apart. Each of them gets the result."""
     return reduce(lambda x, distance: operation(builder, x, swapped(builder, x, distance)), distances, x)
 
 
-_define([operator.add, operator.iadd], Builder.fadd)
-_define([operator.sub], Builder.fsub)
-_define([operator.mul], Builder.fmul)
-_define([operator.truediv], Builder.fdiv)
+def _define(symbol: Operation, operation: Operation) -> None:
+    function = _elementwise(operation)
+    overload(symbol, jit_options=jit.OPTIONS)(lambda a, b: (lambda a, b: function(a, b)) if Vector in (a, b) else None)
+
+
+_define(operator.add, Builder.fadd)
+_define(operator.iadd, Builder.fadd)
+_define(operator.sub, Builder.fsub)
+_define(operator.mul, Builder.fmul)
+_define(operator.truediv, Builder.fdiv)
 full = _elementwise(lambda _, x: x)
 maximum = _elementwise(_larger)
 absolute = _elementwise(lambda builder, x: call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x))
@@ -147,19 +145,15 @@ def add_product(builder: Builder, out: Any, a: Any, b: Any, ahead: Any) -> None:
     with cgutils.for_range_slice(builder, I64(0), rows, I64(REGISTER_ROWS)) as (first, _):
         for count in jit.cases(builder, builder.sub(rows, first), range(1, REGISTER_ROWS + 1)):
             numbers = [builder.add(first, I64(row)) for row in range(count)]
-            outs, factors = ([jit.row_of(builder, x, row) for row in numbers] for x in (out, a))
-            _add_rows(builder, outs, factors, b, ahead)
-
-
-def _add_rows(builder: Builder, outs: list[ir.Value], factors: list[ir.Value], b: Any, ahead: Any) -> None:
-    outs = [pointer(builder, out, FLOATS) for out in outs]
-    sums = [cgutils.alloca_once_value(builder, builder.load(out, align=4)) for out in outs]
-    with cgutils.for_range(builder, jit.length(builder, b)) as loop:
-        line = builder.mul(loop.index, I64(2 * LANES))
-        jit.prefetch(builder, ahead.data, line)
-        row = builder.fpext(builder.load(pointer(builder, b.data, HALVES, line), align=2), FLOATS)
-        for factor, summed in zip(factors, sums, strict=True):
-            number = builder.load(builder.gep(pointer(builder, factor, F32), [loop.index]))
-            builder.store(_multiply_add(builder, broadcast(builder, number, LANES), row, builder.load(summed)), summed)
-    for out, summed in zip(outs, sums, strict=True):
-        builder.store(builder.load(summed), out, align=4)
+            outs = [pointer(builder, jit.row_of(builder, out, row), FLOATS) for row in numbers]
+            sums = [cgutils.alloca_once_value(builder, builder.load(each, align=4)) for each in outs]
+            with cgutils.for_range(builder, jit.length(builder, b)) as loop:
+                line = builder.mul(loop.index, I64(2 * LANES))
+                jit.prefetch(builder, ahead.data, line)
+                floats = builder.fpext(builder.load(pointer(builder, b.data, HALVES, line), align=2), FLOATS)
+                for row, summed in zip(numbers, sums, strict=True):
+                    factor = builder.load(builder.gep(pointer(builder, jit.row_of(builder, a, row), F32), [loop.index]))
+                    factor = broadcast(builder, factor, LANES)
+                    builder.store(_multiply_add(builder, factor, floats, builder.load(summed)), summed)
+            for each, summed in zip(outs, sums, strict=True):
+                builder.store(builder.load(summed), each, align=4)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from core.backends.base import UnsupportedError
 from core.backends.fused.arrays import Linear, Weights
-from core.backends.fused.dot import CHUNK, STEP, STEPS, TILE, Bytes, run_length
+from core.backends.fused.dot import CHUNK, STEP, STEPS, TILE, run_length
 from core.backends.fused.rounding import Quantizer
 from core.backends.llama import Checkpoint, Tensor, linears, multiplier
 from core.backends.quantization import Floats
@@ -43,9 +43,8 @@ def write(folder: Path, checkpoint: Checkpoint, bits: int) -> None:
     gains = [writer.vector(norm, writer.head, 1) for norm in norms if family == "qwen3"]
     writer.append("head_gains", np.array(gains, np.float32).reshape(-1, 2, writer.head))
     writer.append("frequencies", checkpoint.frequencies.astype(np.float32))
-    writer.append(
-        "has_rope", np.array(config["no_rope_layers"][:layers] if family == "smollm3" else [1] * layers, bool)
-    )
+    has_rope = config["no_rope_layers"][:layers] if family == "smollm3" else [1] * layers  # despite its name, 1 is RoPE
+    writer.append("has_rope", np.array(has_rope, bool))
     writer.finish(layers)
 
     kv_heads = config.get("num_key_value_heads") or config["num_attention_heads"]
@@ -71,7 +70,7 @@ class Writer:
 
     def linear(self, name: str, modules: list[str], norm: str, inputs: Floats, bits: int) -> None:
         matrices = [self.matrix(module) for module in modules]
-        power = sum(np.einsum("oi,oi->i", rows, rows) for matrix in matrices for rows in _rows(matrix))
+        power: Any = sum(np.einsum("oi,oi->i", rows, rows) for matrix in matrices for rows in _rows(matrix))
         quantizer = Quantizer(power, inputs, bits)
         self.append(f"{name}-factors", quantizer.input_factors * self.vector(f"{norm}.weight", len(power), 1))
         for module, matrix in zip(modules, matrices, strict=True):
@@ -116,14 +115,10 @@ def load(folder: Path) -> Weights:
     for name in LINEARS:
         tiles, scales, biases, factors = (mapped(f"{name}-{each}") for each in LINEAR_ARRAYS)
         block = math.gcd(factors.shape[1], 128) if version == 1 else factors.shape[1]
-        fields[name] = Linear(tiles, scales, biases, factors, block, run_length(bits_of(tiles)))
+        fields[name] = Linear(tiles, scales, biases, factors, block, run_length(8 if tiles.shape[-2] == TILE else 4))
     weights = Weights(**fields)
     _check_shapes(weights)
     return weights
-
-
-def bits_of(tiles: Bytes) -> int:
-    return 8 if tiles.shape[-2] == TILE else 4
 
 
 def _check_shapes(weights: Weights) -> None:

@@ -125,10 +125,10 @@ def assert_near(logits, expected, bits):
     assert np.abs(logits - expected).mean(axis=1).max() < {8: 0.06, 4: 0.35}[bits] * expected.std()
 
 
-def test_the_pass_gives_the_models_logits(load, shape):
-    fused = load()
-    assert fused.bits == SHAPES[shape][-1]
-    assert_near(afresh(fused, TEXT[:200]), in_numpy(random_llama(shape), TEXT[:200]), fused.bits)
+def test_the_pass_gives_the_models_logits(load, shape, folder):
+    _, hidden, *_, inner, bits = SHAPES[shape]
+    assert weights.load(folder).down.tiles.nbytes == LAYERS * hidden * inner * bits // 8
+    assert_near(afresh(load(), TEXT[:200]), in_numpy(random_llama(shape), TEXT[:200]), SHAPES[shape][-1])
 
 
 def test_weights_of_the_first_format_still_run(load, shape, folder, tmp_path):
