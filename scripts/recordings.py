@@ -18,7 +18,7 @@ from typing import Any
 from core import Record, load_pair, race
 from core.models.pair import Pair
 from core.prompts import read_prompts
-from core.racing import noise
+from core.racing import accuracy, noise
 from demo.assets import ASSETS
 from demo.view import tour
 
@@ -27,9 +27,10 @@ SAMPLE = "sample"  # plays while the models load
 RACES: dict[str, dict[str, Any]] = {
     SAMPLE: {"max_new_tokens": 96},
     "cache": {"baseline": "fp16-no-cache", "challenger": "fp16", "max_new_tokens": 10},
-    "quantization": {"baseline": "fp16", "challenger": "plain", "max_new_tokens": 32},
+    "quantization": {"baseline": "fp16", "challenger": "plain", "max_new_tokens": 64},
     "paper": {"baseline": "plain", "challenger": "paper", "max_new_tokens": 96},
     "ours": {"baseline": "paper", "challenger": "speculative", "max_new_tokens": 96},
+    "fused": {"baseline": "speculative", "challenger": "fused", "max_new_tokens": 96},
     # Sixteen guesses cost more than the few that are kept can repay, even where rows are free.
     "loss": {"drafter": "model", "k": 16, "shape": "chain", "temperature": 1.2, "max_new_tokens": 40},
 }
@@ -59,6 +60,8 @@ def record(pair: Pair, name: str, prompt: str) -> Record:
     prompt = HARD_TO_GUESS if name == tour.LOSS.name else prompt
     race(pair, "Hello.", owner=None, **RACES[name] | {"max_new_tokens": 3})  # a model's first passes run cold
     made = race(pair, prompt, owner=None, **RACES[name])
+    if name == "quantization" and (scored := accuracy.of_lanes(pair, prompt, made.settings, made.lanes)):
+        made = made.model_copy(update={"divergence": scored.divergence, "same_top_token": scored.same_top_token})
     if name == tour.LOSS.name:
         gain, (tokens, cost) = noise.of_race(made), tour.mean_round(made)
         if not (gain and gain.standing == "slower" and tokens < cost):
@@ -80,9 +83,9 @@ def main() -> None:
     print(f"{prompt!r} gained {gains[prompt]:.2f}×, and the median is {statistics.median(gains.values()):.2f}×")
     benchmark.write_text(json.dumps(gains, indent=1) + "\n", encoding="utf-8")
     for name in given.names or RACES:
-        made, duel = record(pair, name, prompt), {duel.name: duel for duel in (*tour.LESSONS, tour.LOSS)}.get(name)
-        (ASSETS / (duel.file if duel else "sample-race.json")).write_text(made.to_json() + "\n", encoding="utf-8")
-        said = tour.headline(duel, made) if duel else f"The sample: {made.speedup:.2f}×."
+        made, lesson = record(pair, name, prompt), {each.name: each for each in (*tour.LESSONS, tour.LOSS)}.get(name)
+        (ASSETS / (lesson.file if lesson else "sample-race.json")).write_text(made.to_json() + "\n", encoding="utf-8")
+        said = tour.headline(lesson, made) if lesson else f"The sample: {made.speedup:.2f}×."
         print(said, "The texts are the same." if made.identical else "The texts part.", flush=True)
 
 

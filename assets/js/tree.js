@@ -48,7 +48,7 @@ function fold(first) {
   const middle = run.slice(1, -1);
   if (middle.length > 1) {
     const [text, folded] = [middle.map((node) => node.text).join(""), middle.length];
-    const why = `${folded} guesses in a row, all ${first.fate === "kept" ? "kept" : "thrown away unjudged"}.`;
+    const why = `${folded} guesses in a row, all ${first.fate === "kept" ? "kept" : "discarded without being verified"}.`;
     first.children = [{ text, folded, why, fate: first.fate, origin: first.origin, children: [run.at(-1)] }];
   }
   run.at(-1).children.forEach(fold);

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from core.errors import UserError
-from core.models.loading import OPENVINO_VARIANT
+from core.models.loading import FUSED_VARIANT, OPENVINO_VARIANT
 from core.models.setup import Setup
 from core.settings import PAPER, Settings
 
@@ -24,13 +24,13 @@ class Contender:
     about: str
     drafts: bool = False
     cached: bool = True
-    variant: str | None = None  # of the pair: a precision, or OPENVINO_VARIANT
+    variant: str | None = None  # of the pair: a precision or a backend
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of the race's settings
 
     @property
     def precision(self) -> str | None:
         """Of its weights, if not those that are loaded."""
-        return None if self.variant == OPENVINO_VARIANT else self.variant
+        return None if self.variant in (OPENVINO_VARIANT, FUSED_VARIANT) else self.variant
 
     def settings(self, given: Settings) -> Settings:
         return given.but(**self.overrides)
@@ -43,6 +43,13 @@ CONTENDERS = {
         Contender("no-cache", "Uncached decoding", "recomputes the whole text for every token", cached=False),
         Contender("fp16", "The unquantized model", "one token per forward pass, on FP16 weights", variant="fp16"),
         Contender("speculative", "Speculative decoding", "drafts ahead, then verifies in one pass", drafts=True),
+        Contender(
+            "fused",
+            "Fused speculative decoding",
+            "drafts and verifies on our fused kernels",
+            drafts=True,
+            variant=FUSED_VARIANT,
+        ),
         Contender(
             "paper",
             "The paper's method",
@@ -89,10 +96,9 @@ def why_texts_may_differ(baseline: Contender, challenger: Contender, settings: S
             "Rejection sampling keeps the target's distribution, but its text depends on what was drafted. "
             "The coupled rule gives the same text."
         )
-    if setup.target.kernels == "fused" and [each.variant for each in both].count(OPENVINO_VARIANT) == 1:
-        return (
-            "The paper's system runs on OpenVINO, which rounds differently from the fused pass and can flip a near tie."
-        )
+    usual = FUSED_VARIANT if setup.target.kernels == "fused" else OPENVINO_VARIANT
+    if len({usual if each.precision else each.variant or usual for each in both}) > 1:
+        return "The fused pass rounds differently from OpenVINO, so the two texts can differ."
     if baseline.cached != challenger.cached:
         return "Computing the whole text at once rounds differently from using the cache, which can flip a near tie."
     if not settings.exact:

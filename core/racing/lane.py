@@ -55,7 +55,8 @@ class TimedLane:
     ) -> None:
         contender, settings = entrant.contender, entrant.contender.settings(entrant.settings)
         drafter = settings.drafter if contender.drafts else NO_DRAFTER
-        self._contender = CONTENDERS[BASELINE] if contender.drafts and drafter == NO_DRAFTER else contender
+        is_plain = contender.drafts and drafter == NO_DRAFTER and not contender.variant
+        self._contender = CONTENDERS[BASELINE] if is_plain else contender
         self.engine, self._usual = engine_of(entrant.pair), entrant.pair.setup
         pair = variant(entrant.pair, contender.variant, report)  # may take minutes, so outside the engine's lock
         if not contender.cached:

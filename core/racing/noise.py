@@ -78,8 +78,8 @@ def compare(races: Races, figure: Figure = metrics.speedup, conversations: Conve
 
 
 def of_race(record: Record) -> Gain | None:
-    gain, is_mirror = compare([record.lanes]), record.autoregressive.contender == record.speculative.contender
-    return replace(gain, has_cause=False) if gain and is_mirror else gain
+    gain = compare([record.lanes])
+    return replace(gain, has_cause=False) if gain and record.is_mirror else gain
 
 
 def interval(races: Races, figure: Figure, conversations: Conversations = None) -> tuple[float, float] | None:

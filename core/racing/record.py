@@ -3,7 +3,7 @@
 import json
 from typing import Any, Self
 
-from pydantic import ValidationError, computed_field, model_validator
+from pydantic import Field, ValidationError, computed_field, model_validator
 
 from core.backends.base import PREFILL_CHUNK
 from core.conversation import Message
@@ -11,7 +11,7 @@ from core.errors import UserError
 from core.models.setup import Count, Frozen, Setup
 from core.racing import metrics
 from core.racing.contenders import CHALLENGER
-from core.racing.steps import Lane
+from core.racing.steps import Lane, Probability
 from core.settings import Settings
 
 FORMAT = 2  # what is written; earlier ones are read too
@@ -28,6 +28,9 @@ class Record(Frozen):
     setup: Setup
     autoregressive: Lane
     speculative: Lane
+    # Only if the lanes' targets were scored against each other, as `accuracy.of_lanes` does.
+    divergence: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    same_top_token: Probability | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +74,12 @@ class Record(Frozen):
     def lanes(self) -> tuple[Lane, Lane]:
         """The baseline and the challenger."""
         return self.autoregressive, self.speculative
+
+    @property
+    def is_mirror(self) -> bool:
+        """Whether both lanes decoded in the same way, on the same models."""
+        first, second = ((x.method.drafts, x.method.cached, x.method.overrides, x.target, x.draft) for x in self.lanes)
+        return first == second
 
     @property
     def stopped(self) -> bool:

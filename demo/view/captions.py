@@ -78,8 +78,8 @@ def _setting(name: str, value: object) -> str:
     words = name.replace("_", "-")
     if name == "max_new_tokens":
         return f"up to {value} tokens"
-    if isinstance(value, bool):
-        return words if value else f"not {words}"
+    if isinstance(value, bool | dict):  # a schema would fill the table
+        return f"not {words}" if value is False else words
     if name in ("system", "stop"):
         texts = value if isinstance(value, tuple) else (value,)
         return f"{words} {' '.join(wording.quoted(shortened(str(text), 30) or str(text)) for text in texts)}"

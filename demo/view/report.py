@@ -20,17 +20,19 @@ from demo.view import results, wording
 
 def bench_report(summary: dict[str, Any], conditions: Conditions, flags: Flags, quote: bool) -> str:
     """`flags` are those that `conditions` lacks: where the prompts came from, and the contenders."""
+    question = "Does speculation pay?" if flags.keys().isdisjoint({"baseline", "challenger"}) else "Which is faster?"
     return _page(
         ["bench"],
         conditions,
         flags,
         quote,
         results.bench_chart(summary),
-        title="Does speculation pay?" if flags.keys().isdisjoint({"baseline", "challenger"}) else "Which is faster?",
+        title="Speed and accuracy" if "divergence" in summary["overall"] else question,
         verdict=summary["conclusion"],
         tables=list(results.bench_tables(summary)),
         notes=summary["notes"],
         contenders={side: CONTENDERS[summary[side]] for side in ("baseline", "challenger")},
+        names=summary["lanes"],
         trials=summary["trials"],
     )
 

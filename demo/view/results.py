@@ -80,18 +80,7 @@ def bench_tables(summary: dict[str, Any]) -> Iterator[Table]:
     def both(figures: dict[str, Any], name: str, digits: int, scale: float = 1) -> str:
         return " / ".join(number(figures[lane][name], digits, "", scale) for lane in LANES)
 
-    gains = [
-        [
-            name,
-            _with_interval(figures["speedup"], figures["speedup_interval"]),
-            _with_interval(figures["decode_speedup"], figures["decode_speedup_interval"]),
-            percent(figures["acceptance_rate"]),
-            number(figures["tokens_per_pass"], 2),
-            f"{figures['identical']} of {figures['prompts']}",
-        ]
-        for name, figures in groups
-    ]
-    yield Table(["group", "speed-up (95% interval)", "decode speed-up", "accepted", "tokens/pass", "identical"], gains)
+    yield table([{"group": name} | _gains(figures) for name, figures in groups])
     timings = [
         [
             name,
@@ -105,9 +94,8 @@ def bench_tables(summary: dict[str, Any]) -> Iterator[Table]:
     ]
     throughput = " / ".join(map(number, summary["overall"]["throughput"].values()))
     reused = sum(trial["speculative"]["reused"] for trial in summary["trials"])
-    lanes = f"{summary['baseline']} / {summary['challenger']}"
     yield Table(
-        [lanes, "tokens/s", "first token, s", "median gap, ms", "p95 gap, ms", "peak memory"],
+        [" / ".join(summary["lanes"]), "tokens/s", "first token, s", "median gap, ms", "p95 gap, ms", "peak memory"],
         timings,
         f"In all, prefill included, {summary['concurrency']} at once: {throughput} tokens a second."
         + f" {reused:,} prompt tokens came from the prefix cache." * bool(reused),
@@ -135,6 +123,19 @@ def comparison_tables(a: Saved, b: Saved) -> Iterator[Table]:
             both = [(rounds.tokens, rounds.cost, figures.decode_speedup) for figures, rounds in sides]
             rows.append([name, *(f"{number(x, 2)} / {number(y, 2)}" for x, y in zip(*both, strict=True))])
         yield Table(["A / B", "tokens a round", "cost of a round", "decode speed-up"], rows)
+
+
+def _gains(figures: dict[str, Any]) -> dict[str, Cell]:
+    row: dict[str, Cell] = {
+        "speed-up (95% interval)": _with_interval(figures["speedup"], figures["speedup_interval"]),
+        "decode speed-up": _with_interval(figures["decode_speedup"], figures["decode_speedup_interval"]),
+        "accepted": percent(figures["acceptance_rate"]),
+        "tokens/pass": number(figures["tokens_per_pass"], 2),
+        "identical": f"{figures['identical']} of {figures['prompts']}",
+    }
+    if "divergence" in figures:  # the lanes ran on different weights or kernels
+        row |= {"KL divergence": number(figures["divergence"], 4), "same top token": f"{figures['same_top_token']:.1%}"}
+    return row
 
 
 def _compared(figures: Figures, rounds: Rounds) -> dict[str, dict[str, str]]:

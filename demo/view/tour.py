@@ -1,4 +1,4 @@
-"""The tour: four races, each adding one idea to the winner of the last, and a chart of what each idea bought.
+"""The tour: five races, each adding one idea to the winner of the last, and a chart of what each idea bought.
 
 A step's recording says what is raced: the prompt, the contenders and the settings. `scripts/recordings.py` makes them.
 Every figure that is said of a race comes from its record.
@@ -13,6 +13,7 @@ from itertools import groupby, pairwise
 import plotly.graph_objects as go
 
 from core.bench.paper import PUBLISHED
+from core.models.loading import FUSED_VARIANT
 from core.models.setup import Setup
 from core.racing import metrics, noise
 from core.racing.record import Record
@@ -32,11 +33,17 @@ class Lesson:
     title: str
     lanes: tuple[str, str]  # named for what tells them apart in this race
     subject: str  # of the verdict
-    idea: str
+    text: str  # its idea; any fields in braces are figures of its recording
 
     @property
     def file(self) -> str:
         return f"tour/{self.name}.json"
+
+    @property
+    def idea(self) -> str:
+        race = recording(self)
+        tokens = len(race.autoregressive.tokens)
+        return self.text.format(same=round((race.same_top_token or 0) * tokens), tokens=tokens)
 
 
 LESSONS = (
@@ -54,7 +61,8 @@ LESSONS = (
         ("Unquantized", "Quantized"),
         "Quantization",
         "A forward pass spends most of its time reading weights from memory, so we round them to fewer bits. "
-        "That makes a slightly different model, which sometimes chooses another token.",
+        "That makes a slightly different model: in the recorded race, it had the same first choice as the original "
+        "for {same} of {tokens} tokens.",
     ),
     Lesson(
         "paper",
@@ -70,7 +78,7 @@ LESSONS = (
         ("The paper's speculation", "Smarter guessing"),
         "Smarter guessing",
         "One wrong guess wastes all that follow it. So we draft a tree with second choices, sized to what pays on "
-        "this machine. Where it can, the draft model also runs on our own fused kernels.",
+        "this machine. The draft model also gets faster kernels.",
     ),
 )
 LOSS = Lesson(
@@ -106,7 +114,7 @@ def suits(lesson: Lesson, setup: Setup) -> bool:
         return False  # the idea would be mixed up with a change of kernels
     if any(lane.precision for lane in lanes):
         return setup.target.precision.startswith("int") and not setup.came_converted
-    return setup.draft is not None
+    return setup.draft is not None and (setup.can_fuse or all(lane.variant != FUSED_VARIANT for lane in lanes))
 
 
 def headline(lesson: Lesson, record: Record) -> str | None:

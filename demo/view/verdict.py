@@ -56,11 +56,7 @@ def verdict(record: Record) -> Verdict:
 def _why_no_winner(record: Record, gain: noise.Gain) -> tuple[str, str]:
     """In a few words for the headline, and in full."""
     if not gain.has_cause:
-        why = "Both lanes ran on the same weights"
-        if record.autoregressive.contender == record.speculative.contender:
-            why = "Both lanes decode in the same way"
-        elif any(lane.method.drafts for lane in record.lanes):
-            why = "No accepted guess accounts for it"
+        why = "Both lanes decode in the same way" if record.is_mirror else "No accepted guess accounts for it"
         return "the difference is noise", f"{why}, so the difference is noise."
     if math.isinf(gain.high):
         return "the race was too short to judge", "There were too few passes to tell that from noise."
@@ -110,6 +106,8 @@ def _causes(record: Record) -> list[str]:
             f"{uncached[0]} recomputed the prompt's {count(record.prompt_tokens, 'token')} and its answer so far for "
             "every token. With the KV cache, each is computed only once."
         )
+    if record.settings.schema is not None:
+        said.append("Both lanes could only generate tokens that keep the answer within its JSON Schema.")
     if reused := min(lane.reused for lane in record.lanes):
         prompt = count(record.prompt_tokens, "token")
         said.append(f"Both lanes took {reused:,} of the prompt's {prompt} from the prefix cache.")
@@ -125,8 +123,9 @@ def _causes(record: Record) -> list[str]:
 def _weights(record: Record, lanes: dict[str, Lane]) -> list[str]:
     models = {name: lane.target or record.setup.target for name, lane in lanes.items()}
     if len({model.precision for model in models.values()}) == 1:
-        moved = [name for name, lane in lanes.items() if lane.contender == "paper" and (lane.target or lane.draft)]
-        return [f"{name} ran both models on OpenVINO." for name in moved]
+        ran = {"paper": "both models on OpenVINO", "fused": "the target on the fused pass"}
+        moved = {name: lane.contender for name, lane in lanes.items() if lane.target or lane.draft}
+        return [f"{name} ran {ran[contender]}." for name, contender in moved.items() if contender in ran]
     first, second = (
         f"{number(model.weights_bytes, 2, 'GB', 1e-9)} of {model.precision.upper()} weights for {name}"
         for name, model in models.items()
@@ -168,7 +167,7 @@ def _costs(other: Lane, lane: Lane) -> str:
 def _advice(record: Record) -> str:
     """What might let a challenger that drafts do better."""
     other, lane = record.lanes
-    if not lane.method.drafts or lane.contender == other.contender:
+    if not lane.method.drafts or record.is_mirror:
         return ""
     settings, spent = lane.method.settings(record.settings), metrics.time_spent(lane)
     if spent["prefill"] > 0.5 * sum(spent.values()) or len(lane.tokens) < SHORT_ANSWER:

@@ -11,6 +11,7 @@ from core import Record, Settings, UserError, generate, race, stream
 from core.backends.blocks import BlockPool
 from core.models import loading
 from core.racing.contenders import CONTENDERS, why_texts_may_differ
+from tests.fused_toy import with_fused_variant
 from tests.toy import SETUP, wordy_pair
 
 
@@ -19,7 +20,7 @@ def loads(monkeypatch):
     """The toy pair's FP16 weights are the same function, so its text is known too."""
     asked = []
 
-    def load(spec, _):
+    def load(spec, *_, **__):
         asked.append((spec.precision, spec.draft))
         target = SETUP.target.model_copy(update={"precision": spec.precision})
         return replace(wordy_pair(), draft=None, setup=SETUP.model_copy(update={"target": target}))
@@ -35,7 +36,7 @@ def loads(monkeypatch):
     ids=str,
 )
 def test_any_two_contenders_race_and_keep_their_promise(names, temperature, loads):
-    pair, seed = wordy_pair(), sum(map(len, names))
+    pair, seed = with_fused_variant(wordy_pair()), sum(map(len, names))
     settings = {"max_new_tokens": 24, "temperature": temperature, "seed": seed}
     record = race(pair, "a prompt", baseline=names[0], challenger=names[1], owner=None, **settings)
     lanes, expected = (record.autoregressive, record.speculative), generate(pair, "a prompt", owner=None, **settings)
@@ -43,7 +44,7 @@ def test_any_two_contenders_race_and_keep_their_promise(names, temperature, load
         assert (lane.contender, bool(lane.drafted), bool(lane.target)) == (
             name,
             CONTENDERS[name].drafts,
-            name.startswith("fp16"),
+            name.startswith(("fp16", "fused")),
         )
         assert (lane.token_ids == expected.token_ids) == (not temperature or name != "paper")
     assert record.identical or why_texts_may_differ(*map(CONTENDERS.get, names), record.settings, record.setup)
@@ -72,6 +73,8 @@ def test_each_contender_does_the_work_that_it_is_named_for():
         (("plain", "paper"), {}, None),
         (("paper", "speculative"), {"temperature": 1}, "Rejection sampling"),
         (("fp16", "plain"), {}, "Quantization"),
+        (("speculative", "fused"), {}, "fused pass rounds differently"),
+        (("fused", "paper"), {}, "fused pass rounds differently"),
         (("no-cache", "plain"), {}, "whole text at once"),
         (("plain", "lookup"), {"exact": False}, "Exact mode is off"),
     ],
@@ -106,7 +109,7 @@ def test_other_requests_are_answered_while_a_contenders_weights_load(loads, monk
 
 
 def test_a_converted_model_has_no_other_weights_and_nothing_leaks(monkeypatch):
-    monkeypatch.setattr(loading, "load_spec", lambda *_: wordy_pair())
+    monkeypatch.setattr(loading, "load_spec", lambda *_, **__: wordy_pair())
     pair = wordy_pair()
     with pytest.raises(UserError, match="has no FP16 weights"):
         race(pair, "x", baseline="fp16")

@@ -9,6 +9,7 @@ from core.models.costs import Costs
 from core.racing.contenders import CONTENDERS
 from demo.view.events import start_event
 from demo.view.verdict import verdict
+from tests.fused_toy import fused_pair, with_fused_variant
 from tests.toy import SETUP, made_up_record, wordy_pair
 
 
@@ -123,6 +124,20 @@ def test_a_contender_that_races_itself_is_promised_the_same_text(name):
     assert verdict(record).sameness == "Text identical, 60 of 60 tokens, as expected."
 
 
+@pytest.mark.parametrize("drafter", ["auto", "none"])
+def test_the_fused_contender_says_what_it_changed(drafter):
+    pair = with_fused_variant(wordy_pair())
+    record = race(pair, "x", baseline="speculative", challenger="fused", drafter=drafter, max_new_tokens=20)
+    assert (record.speculative.contender, record.speculative.target.kernels) == ("fused", "fused")
+    assert "ran the target on the fused pass" in verdict(record).explanation
+    assert "need not be. The fused pass rounds" in verdict(record).sameness
+
+
+def test_on_a_target_that_is_fused_already_the_fused_contender_wins_nothing():
+    record = race(fused_pair(seconds=0), "x", baseline="speculative", challenger="fused", max_new_tokens=20)
+    assert verdict(record).outcome == "tied" and verdict(record).sameness.endswith("as expected.")
+
+
 def test_alpha_is_told_as_a_share_of_positions_and_not_of_guesses():
     steps = made_up_record().speculative.model_dump()["steps"]
     for step in steps[1:]:
@@ -154,10 +169,10 @@ def test_other_weights_or_no_cache_can_lose_to_plain_decoding():
 
 @pytest.mark.parametrize("duel", list(product([name for name in CONTENDERS if "fp16" not in name], repeat=2)), ids=str)
 def test_every_duel_names_both_contenders(duel):
-    record = race(wordy_pair(), "x", baseline=duel[0], challenger=duel[1], max_new_tokens=10)
+    record = race(with_fused_variant(wordy_pair()), "x", baseline=duel[0], challenger=duel[1], max_new_tokens=10)
     result, labels = verdict(record), [lane["label"].lower() for lane in start_event(record)["lanes"].values()]
     assert len(set(labels)) == 2 and all(label in result.headline.lower() for label in labels)
-    assert result.sameness.endswith("as expected.") == (duel.count("no-cache") != 1)
+    assert result.sameness.endswith("as expected.") == (1 not in (duel.count("no-cache"), duel.count("fused")))
     assert result.outcome == "tied" or duel[0] != duel[1]
 
 

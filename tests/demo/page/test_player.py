@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from core import race
+from core import Record, race
 from core.backends.base import MAX_WIDTH
 from core.models.costs import Costs
 from demo import assets
@@ -81,6 +81,23 @@ def test_the_verdict_agrees_with_the_panes_and_a_token_leads_to_its_round(page, 
     open_panels(page, "tree")
     page.locator("[data-lane=speculative] .dr-token").nth(1 + 3 * 6).click()
     expect(page.locator(".dr-round-name")).to_contain_text("Round 7")
+
+
+def test_a_token_from_the_grammar_has_its_own_colour_and_explanation(page, tmp_path):
+    schema = {"type": "object", "properties": {"name": {"enum": ["ann", "tom"]}}, "required": ["name"]}
+    record = race(wordy_pair(), "x", schema=schema | {"additionalProperties": False}, max_new_tokens=40)
+    assert Record.from_json(record.to_json()).settings.schema["required"] == ["name"] and record.identical
+    play(page, tmp_path, record)
+    ended(page)
+    expect(page.locator("[data-lane=speculative] .dr-legend")).to_contain_text("grammar")
+    page.locator(".dr-token[data-origin=grammar]").first.hover()
+    expect(page.locator(".dr-why")).to_contain_text("The grammar")
+    names = ["grammar", "model", "lookup", "prediction", "correction", "bonus", "other"]
+    colours = "(token, names) => names.map(name => getComputedStyle(token).getPropertyValue(`--dr-${name}`))"
+    for dark in (False, True):
+        page.evaluate("dark => document.body.classList.toggle('dark', dark)", dark)
+        used, *palette = page.locator(".dr-token[data-origin=grammar]").first.evaluate(colours, ["origin", *names])
+        assert used == palette[0] and len(set(palette)) == len(names)
 
 
 def buttons(page):

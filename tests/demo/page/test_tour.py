@@ -9,8 +9,8 @@ from core.racing import metrics
 from demo.view import tour
 from demo.view.standalone import tour_html
 from tests.browser import open_app, run
-from tests.demo.fused_toy import fused_pair
 from tests.demo.page.helpers import PHONE, click, finish, out_of_view
+from tests.fused_toy import fused_pair
 from tests.serving import presenting, toy_server, wait_until
 
 
