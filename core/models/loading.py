@@ -49,9 +49,8 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, may
     processor, prepared = processor_name(spec.device.upper()), prepare_pair(spec, report, may_fuse)
     spec, notes = prepared.spec, list(prepared.notes)
     loader = ModelLoader(spec, prepared.target, prepared.tokenizer, spec.models[0], report, notes)
-    target = (
-        Loaded(target_of.target, target_of.setup.target, target_of.setup.path_reason) if target_of else loader.load()
-    )
+    shared = target_of and Loaded(target_of.target, target_of.setup.target, target_of.setup.path_reason)
+    target = shared or loader.load()
     tokenizer = prepared.draft_tokenizer or prepared.tokenizer
     draft = prepared.draft and ModelLoader(spec, prepared.draft, tokenizer, spec.models[1], report, notes).load()
     model, is_exact = target.model, target.model.exact_width is not None
@@ -65,10 +64,9 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, may
     key = (processor, loader.threads, VERSION, loader.dynamic_quantization, target.info, model.exact_width)
     if is_exact and isinstance(model, PagedModel) and not target_of:  # a spare row changes no logit
         model.least_width = remembered(("cheapest width", key), lambda: costs.cheapest_width(model), Literal[1, 2])
-    measured = Costs()  # enough for the paper's system, with its fixed K
-    if (
-        may_fuse
-    ):  # Costs choose the widths of passes. Where a width can tip a tie, new costs would change a seed's text.
+    measured = Costs()  # enough for the variants on OpenVINO, which have a fixed K or no draft
+    if may_fuse:
+        # Costs choose the widths of passes. Where a width can tip a near tie, new costs would change a seed's text.
         measured = remembered((key, draft and draft.info), measure, Costs, not is_exact, costs.is_reliable)
     if target_of:  # two drafts are compared fairly only if their policies see the same target
         measured = target_of.costs.model_copy(update=measured.model_dump(include=costs.OF_THE_DRAFT))
@@ -131,8 +129,9 @@ def _load_variant(pair: Pair, name: str, report: Report) -> Pair:
     spec, target = pair.spec, pair.setup.target
     if name == OPENVINO_VARIANT:
         shared = None if target.kernels == "fused" else pair  # the memory check would count a shared target again
-        spec = replace(spec, kernels=spec.kernels if shared else "auto", check_memory=spec.check_memory and not shared)
-        return load_spec(replace(spec, draft_kernels="standard"), report, shared, may_fuse=False)
+        kernels = spec.kernels if shared else "standard" if target.precision == "int4" else "auto"
+        spec = replace(spec, kernels=kernels, draft_kernels="standard", check_memory=spec.check_memory and not shared)
+        return load_spec(spec, report, shared, may_fuse=False)
     if name == FUSED_VARIANT:
         from core.models.store.prepare import inspect_model, why_not_fused
 
@@ -142,7 +141,7 @@ def _load_variant(pair: Pair, name: str, report: Report) -> Pair:
                 return other
             why = other.setup.path_reason
         raise UserError(f"{target.name} can't run on the fused pass, because {why}.")
-    other = load_spec(replace(spec, precision=name, draft=None, draft_precision=None), report)
+    other = load_spec(replace(spec, precision=name, draft=None, draft_precision=None), report, may_fuse=False)
     if other.setup.target.precision != name:
         lack = f"{target.name} came converted to {target.precision.upper()}, so it has no {name.upper()} weights."
         raise UserError(f"{lack} Give its transformers original as ", Setting("target"), ".")

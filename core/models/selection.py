@@ -45,9 +45,7 @@ def why_stateful(spec: PairSpec) -> str | None:
         return f"Draftrace pages the KV cache only on a CPU, and this is {spec.device.upper()}"
     if spec.on_x86 or spec.kernels == "standard":  # an Arm server with SVE can ask for it
         return None
-    return (
-        f"OpenVINO's paged attention needs x86-64, or the SVE that Arm laptops lack, and this is {platform.machine()}"
-    )
+    return f"OpenVINO's paged attention needs x86-64, or SVE, which Arm laptops lack; this is {platform.machine()}"
 
 
 class ModelLoader:
@@ -105,7 +103,7 @@ class ModelLoader:
             yield "fused", "that is the fastest way to run it on a CPU"
             self._convert()
         elif self.model.prefers_fused(self.source.precision):
-            why = self.why_not_fused or "the cache holds its conversion, and fused weights could not be made from that"
+            why = self.why_not_fused or "the cache holds its conversion, and no fused weights could be made from that"
             if choice == "fused" or (self.is_target and not self.why_not_fused):
                 self.notes.append(f"{self.source.name} stays on OpenVINO, because {why}.")
         if self.is_target and spec.on_x86 and self.source.precision == "int8":

@@ -36,21 +36,14 @@ def read_llama(folder: Path, inputs: dict[str, Floats]) -> Checkpoint:
         if name.endswith(("_proj.weight", "lm_head.weight")):
             return weights_of(node(module))
         # A bias or a gain. The converter leaves out one that changes nothing.
-        sources = [
-            port for each in nodes[module, "Add" if kind == "bias" else "Multiply"] for port in each.input_values()
-        ]
-        vectors = [port for port in sources if port.partial_shape.is_static and max(port.shape, default=0) > 1]
-        return evaluate(vectors[0].get_node()).ravel() if vectors else None
+        ports = [port for each in nodes[module, "Add" if kind == "bias" else "Multiply"] for port in each.inputs()]
+        vectors = [port for port in ports if port.get_partial_shape().is_static and max([0, *port.get_shape()]) > 1]
+        return evaluate(vectors[0].get_source_output().get_node()).ravel() if vectors else None
 
     frequencies = node("model.rotary_emb")
     while frequencies.inputs():
         frequencies = frequencies.input_value(0).get_node()
-    seen = [
-        {
-            name: inputs[node(f"model.layers.{layer}.{first}").friendly_name]
-            for name, (first, *_) in linears(config).items()
-        }
-        for layer in range(config["num_hidden_layers"])
-    ]
-    seen.append({"head": inputs[node("lm_head").friendly_name]})
-    return Checkpoint(config | {"tie_word_embeddings": False}, evaluate(frequencies).ravel(), tensor, iter(seen))
+    firsts, layers = {name: modules[0] for name, modules in linears(config).items()}, range(config["num_hidden_layers"])
+    modules = [{name: f"model.layers.{layer}.{first}" for name, first in firsts.items()} for layer in layers]
+    seen = ({name: inputs[node(each[name]).friendly_name] for name in each} for each in [*modules, {"head": "lm_head"}])
+    return Checkpoint(config | {"tie_word_embeddings": False}, evaluate(frequencies).ravel(), tensor, seen)

@@ -147,9 +147,7 @@ def _check_tensors(source: Source) -> None:
             with safe_open(source.folder / file, "numpy") as tensors:
                 names.update(tensors.keys())
         except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"{source.folder / file} is missing or cut short ({error}). Download or save the model again."
-            ) from error
+            raise UserError(f"{source.folder / file} is missing or cut short ({error}). Download it again.") from error
     if names and all(map(WRAPPER_PREFIX.match, names)):
         raise missing_weights(source.name, (WRAPPER_PREFIX.sub("", name, count=1) for name in names), names)
 
@@ -184,9 +182,7 @@ def check_exportable(source: Source) -> None:
             "openvino", task=CACHED_TASK, model_type=kind, library_name="transformers"
         ).func
     except (KeyError, ValueError):
-        raise UserError(
-            f"{name} is a {kind} model, which optimum-intel can't convert. Choose another, {SUGGESTION}."
-        ) from None
+        raise UserError(f"optimum-intel can't convert {name}, a {kind} model. Choose another, {SUGGESTION}.") from None
     for outside, bound in (("<", "MIN_TRANSFORMERS_VERSION"), (">", "MAX_TRANSFORMERS_VERSION")):
         limit = getattr(exporter, bound, None)
         if limit and is_transformers_version(outside, str(limit)):

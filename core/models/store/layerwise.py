@@ -20,7 +20,7 @@ from core.backends.fused import weights
 from core.backends.llama import Checkpoint, linears
 from core.backends.quantization import Floats
 from core.models.store.checks import missing_weights
-from core.models.store.source import read_json, weight_files
+from core.models.store.source import weight_files
 
 ROWS = 2048  # of a matrix, in memory at once
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -55,10 +55,7 @@ def fuse_checkpoint(model: str, out: str, bits: int, calibration: list[int], sam
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, DiskTensor]]:
-    files = weight_files([file.name for file in folder.iterdir()])
-    if (index := folder / "model.safetensors.index.json").exists() and "model.safetensors" not in files:
-        files = list(set(read_json(index)["weight_map"].values()))  # an earlier save may have left other shards
-    for file in (folder / name for name in (["model.safetensors"] if "model.safetensors" in files else files)):
+    for file in (folder / name for name in weight_files([each.name for each in folder.iterdir()])):
         is_pickle = file.suffix == ".bin"
         pickled = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file)) if is_pickle else {}
         for name in pickled or safe_open(file, "pt").keys():

@@ -59,9 +59,9 @@ def prepare_pair(spec: PairSpec, report: Report, may_fuse: bool = False) -> Prep
             report(Progress(note))
     if spec.check_memory:
         check_memory(spec, plans)
-    check_disk(disk_needs([plan for plan in plans if not plan.fallback]))
+    check_disk(disk_needs([plan for plan in plans if plan.source.downloads or not plan.fallback]))
     target, *draft = [_carry_out(*each, spec, report) for each in zip(plans, tokenizers, strict=True)]
-    foreign = next((other for other in tokenizers[1:] if not tokenizers[0].agrees_with(other)), None)
+    foreign = None if len(plans) == 1 or tokenizers[0].agrees_with(tokenizers[1]) else tokenizers[1]
     return Prepared(target, draft[0] if draft else None, tokenizers[0], foreign, notes, spec)
 
 
@@ -123,32 +123,29 @@ def _plan(model: ModelSpec, spec: PairSpec, report: Report, may_fuse: bool) -> P
         return Plan(cached, precision, fused)
 
     # An INT8 conversion serves the fused pass at either precision. One that came converted is filed under any.
-    usable = PRECISIONS if known.came_converted else ("int8", model.precision) if fused else ()
-    conversion = next(filter(None, (_cached(name, Entry.of(key, each), spec, report) for each in usable)), None)
+    usable = PRECISIONS if known.came_converted else sorted({"int8", model.precision}, reverse=True) if fused else ()
+    conversions = [found for each in usable if (found := _cached(name, Entry.of(key, each), spec, report))]
     if known.came_converted and local_folder(name):
-        conversion = hub.inspect(name)
-    if conversion is None:
-        return Plan(known if known.revision else hub.inspect(name), precision, fused, entry)
-    if not fused:
-        return Plan(conversion, precision)
+        conversions = [hub.inspect(name)]
+    if not conversions:
+        given = known if known.revision else hub.inspect(name)
+        return Plan(given, precision, fused, entry, given if fused and given.converted else None)
 
     # Earlier releases made the fused weights from the conversion, and filed them under that.
-    earlier = Entry.of(identity(str(conversion.folder)), "fused")
-    ready = replace(conversion, fused=earlier.folder if earlier.is_whole() else None)
-    checkpoint = None if known.came_converted else hub.on_disk(name)
-    if not checkpoint and (conversion.precision == "int4" or (ready.fused and precision == "int8")):
-        return Plan(ready, conversion.precision, bool(ready.fused))
-    return Plan(checkpoint or conversion, precision, True, entry, ready if conversion.precision == precision else None)
+    earlier = Entry.of(identity(str(conversions[-1].folder)), "fused")
+    ready = replace(conversions[-1], fused=earlier.folder if fused and earlier.is_whole() else None)
+    best = (None if known.came_converted else hub.on_disk(name)) or conversions[0]
+    if not fused or best.precision == "int4" or (ready.fused and best.precision == precision):
+        return Plan(ready, ready.precision, bool(ready.fused))
+    return Plan(best, precision, True, entry, ready if ready.precision in (precision, model.precision) else None)
 
 
 def _inspect_entry(name: str, entry: Entry) -> Source:
-    about = entry.manifest
+    folder, about = entry.folder, entry.manifest
     if "fused" in about:
-        source = Source(
-            name, entry.folder, converted=False, weights_bytes=entry.size, fused=entry.folder, **about["fused"]
-        )
+        source = Source(name, folder, converted=False, weights_bytes=entry.size, fused=folder, **about["fused"])
     else:
-        source = inspect_folder(name, entry.folder)
+        source = inspect_folder(name, folder)
     return replace(source, came_converted=bool(about.get("came_converted")))
 
 
@@ -210,11 +207,8 @@ def _carry_out(plan: Plan, tokenizer: Tokenizer, spec: PairSpec, report: Report)
         if plan.fused:
             from core.models.store.layerwise import fuse_checkpoint  # slow to import
 
-            job, texts = (
-                fuse_conversion if source.converted else fuse_checkpoint,
-                calibration_arguments(source, tokenizer, spec),
-            )
-            run_job(job, out, f"Quantizing {what}", report, bits=FUSED_BITS[precision], **texts)
+            job, bits = fuse_conversion if source.converted else fuse_checkpoint, FUSED_BITS[precision]
+            run_job(job, out, f"Quantizing {what}", report, bits=bits, **calibration_arguments(source, tokenizer, spec))
             copy_small_files(source.folder, out)
             shutil.copyfile(source.folder / "config.json", out / "config.json")
             shutil.copyfile(source.generation_file, out / GENERATION_FILE)
@@ -230,7 +224,7 @@ def _carry_out(plan: Plan, tokenizer: Tokenizer, spec: PairSpec, report: Report)
     try:
         plan.entry.build(write, about, report)
     except UserError as error:
-        if not plan.fallback:
+        if not plan.fallback or isinstance(error, hub.DownloadError):
             raise
         report(Progress(Message("Using what the cache holds. ", error.message)))
         return plan.fallback

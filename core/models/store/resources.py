@@ -11,7 +11,7 @@ from core import machine
 from core.backends.base import pool_tokens
 from core.backends.blocks import BLOCK
 from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES
-from core.errors import Message, Setting, UserError
+from core.errors import Setting, UserError
 from core.models.spec import FUSED_BITS, PairSpec
 from core.models.store.conversions import Entry, store_root
 from core.models.store.source import Source
@@ -23,7 +23,7 @@ RUNTIME_MEMORY = 0.8e9  # Python, torch and OpenVINO themselves, and a pass's ac
 CONVERSION_OVERHEAD = 1.5  # times the original's weights
 LOADED_OVERHEAD = 2.25  # the mapped file, the copy that the kernels repack, and activations
 UNPACKED_BYTES = 2  # for each parameter: OpenVINO's Arm plugin may unpack the weights to 16-bit floats
-LAYERWISE_ROWS = 16384
+LAYERWISE_ROWS = 10_000  # of floats as wide as the MLP, that are held while a checkpoint is quantized
 LOGIT_ROWS = 16 * 17  # in one step of a full server: sixteen requests, each with the longest chain
 
 
@@ -65,10 +65,8 @@ class Plan(NamedTuple):
         weights = self.size  # the fused pass maps them, and makes no copy
         if not self.fused:
             unpacked = UNPACKED_BYTES * source.parameters * (spec.on_cpu and not spec.on_x86)
-            weights, tokens = (
-                max(LOADED_OVERHEAD * weights, weights + unpacked),
-                tokens + BRANCHES * BRANCH_BLOCKS * BLOCK,
-            )
+            weights = max(LOADED_OVERHEAD * weights, weights + unpacked)
+            tokens += BRANCHES * BRANCH_BLOCKS * BLOCK
         cache = tokens * source.cache_values_per_token * (4 if self.precision == "fp32" else 2)
         return weights + cache + 4 * LOGIT_ROWS * int(source.config.get("vocab_size", 0))
 
@@ -79,15 +77,14 @@ def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
     to_prepare = RUNTIME_MEMORY + max(plan.memory_to_prepare for plan in plans)
     if max(to_run, to_prepare) <= (available := machine.available_memory()):
         return
-    need, fix = f"{size_text(to_run)} of memory to run", Message("lower ", Setting("max_context"))
+    need = f"{size_text(to_run)} of memory to run"
     if to_prepare > to_run:
         need = f"{size_text(to_prepare)} of memory to prepare, once, and {size_text(to_run)} to run"
-        fix = Message("prepare them elsewhere")
-    if plans[0].precision != "int4" and not plans[0].source.came_converted:
-        fix = Message(fix, ", try ", Setting("precision", "int4"))
+    remedies = [Setting("precision", "int4"), ", "] * (plans[0].precision != "int4")
+    remedies += ["a lower ", Setting("max_context"), ", "] * (to_run > available)
     raise UserError(
-        *(f"These models need about {need}, and {size_text(available)} is free. Close other programs, ", fix),
-        *(", or choose smaller models, such as ", Setting("pair", "quick"), ". "),
+        f"These models need about {need}, and {size_text(available)} is free. Close other programs, or try ",
+        *(*remedies, "smaller models or ", Setting("pair", "quick"), ". "),
         *(Setting("check_memory", False), " tries anyway."),
     )
 
@@ -95,9 +92,7 @@ def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
 def disk_needs(plans: list[Plan]) -> dict[Path, float]:
     pending = [plan for plan in plans if plan.entry]
     # The converter first writes a full 16-bit copy, and deletes it afterwards.
-    scratch = max(
-        (2 * plan.source.parameters for plan in pending if not (plan.fused or plan.source.converted)), default=0
-    )
+    scratch = max([0, *(2 * plan.source.parameters for plan in pending if not (plan.fused or plan.source.converted))])
     downloads = sum(sum(plan.source.downloads.values()) for plan in pending)
     return {store_root(): scratch + sum(plan.size for plan in pending), Path(constants.HF_HUB_CACHE): downloads}
 

@@ -25,6 +25,7 @@ from core.models.store.convert import export
 from core.models.store.layerwise import fuse_checkpoint
 from core.models.store.source import identity
 from core.progress import silent
+from tests.jobs import refuse
 from tests.tiny_models import FUSABLE, edit_json, write_fusable
 
 TEXT = np.random.default_rng(0).integers(3, 250, 100).tolist()
@@ -177,6 +178,15 @@ def test_a_conversion_to_4_bits_is_never_rounded_again(qwen, model_hub):
         setup = load_pair(target=target, draft=target, precision="int4").setup
         assert "fused" not in (setup.target.kernels, setup.draft.kernels) and why in setup.path_reason
     assert variants() == ["int4"]
+
+
+def test_a_model_that_came_converted_stays_on_openvino_if_it_cannot_be_fused(exported, model_hub, monkeypatch):
+    name, run_job = model_hub.add("someone/converted", exported), prepare.run_job
+    monkeypatch.setattr(prepare, "run_job", lambda *_, **__: refuse("", "Its graph has no lm_head."))
+    assert load_pair(target=name, kernels="fused").setup.target.kernels != "fused"
+    monkeypatch.setattr(prepare, "run_job", run_job)
+    setup = load_pair(target=name, kernels="fused", precision="int4").setup
+    assert (setup.target.kernels, setup.target.precision, setup.came_converted) == ("fused", "int8", True)
 
 
 def test_what_openvino_cannot_run_is_fused_by_default(tmp_path):
