@@ -75,7 +75,7 @@ def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
     """`plans` are the target's and the draft's."""
     to_run = RUNTIME_MEMORY + sum(plan.memory_to_run(spec) for plan in plans)
     to_prepare = RUNTIME_MEMORY + max(plan.memory_to_prepare for plan in plans)
-    if max(to_run, to_prepare) <= (available := machine.available_memory()):
+    if (lacking := max(to_run, to_prepare) - (available := machine.available_memory())) <= 0:
         return
     need = f"{size_text(to_run)} of memory to run"
     if to_prepare > to_run:
@@ -83,7 +83,7 @@ def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
     remedies = [Setting("precision", "int4"), ", "] * (plans[0].precision != "int4")
     remedies += ["a lower ", Setting("max_context"), ", "] * (to_run > available)
     raise UserError(
-        f"These models need about {need}, and {size_text(available)} is free. Close other programs, or try ",
+        f"These models need about {need}: {size_text(lacking)} more than is free. Close other programs, or try ",
         *(*remedies, "smaller models or ", Setting("pair", "quick"), ". "),
         *(Setting("check_memory", False), " tries anyway."),
     )

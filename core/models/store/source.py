@@ -206,12 +206,8 @@ def identity(name: str) -> str:
 
 def weight_files(names: list[str]) -> list[str]:
     """The one set of weights to use, of those that a repository may hold."""
-    for pattern in (
-        r"openvino_model\.(xml|bin)",
-        "model.safetensors",
-        r"model.*\.safetensors",
-        r"pytorch_model.*\.bin",
-    ):
+    safetensors = r"model\.safetensors", r"model.*\.safetensors"
+    for pattern in (r"openvino_model\.(xml|bin)", *safetensors, r"pytorch_model.*\.bin"):
         if found := [name for name in names if re.fullmatch(pattern, name) and "/" not in name]:
             return found
     return []

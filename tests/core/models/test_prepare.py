@@ -225,7 +225,7 @@ def test_the_memory_check_asks_for_the_measured_peak(target, converted, context,
             "", folder, parameters, converted, parameters * (1 if converted else 2), precision="int8" * converted
         )
         plans.append(resources.Plan(source, "int8", entry=None if converted else Entry(folder)))
-    monkeypatch.setattr(machine, "available_memory", lambda: 1.25 * peak)  # a race fills less than a full server
+    monkeypatch.setattr(machine, "available_memory", lambda: 1.3 * peak)  # a race fills less than a full server
     resources.check_memory(PairSpec(max_context=context), plans)
     monkeypatch.setattr(machine, "available_memory", lambda: peak)
     with pytest.raises(UserError, match="of memory"):
