@@ -22,24 +22,10 @@ class Message(BaseModel):
     content: str
 
 
-class ToolCall(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class ToolTurn(Message):
+    """Calls of tools, or one's result. A result counts as the user's, since it is no more to be trusted."""
 
-    id: str
-    name: str
-    arguments: Any  # an object, unless the call was cut off
-
-
-class CallingTurn(Message):
-    """The assistant's turn, where it called tools."""
-
-    calls: tuple[ToolCall, ...]
-
-
-class ToolResult(Message):
-    """Its role is the user's, since its content is no more to be trusted than theirs."""
-
-    call_id: str
+    keys: dict[str, Any]  # what a chat template is given for it, beside its content
 
 
 PromptLike = str | Sequence[Message | Mapping[str, Any]]
@@ -80,22 +66,24 @@ def _message(turn: object, name: str, with_tools: bool = False) -> Message:
     content = _text("" if content is None and role == "assistant" else content, name)  # as clients replay a turn
     if not content.isascii() and HALF_A_CHARACTER.search(content):
         raise UserError(f"{name} holds bytes that aren't valid text. Save it as UTF-8, or retype it.")
+    for key in filter(turn.get, ("function_call", "audio")):
+        raise UserError(f"{name} has {key}, which is not supported. Leave it out.")
     if role == "tool":
-        return ToolResult(role="user", content=content, call_id=str(turn.get("tool_call_id") or ""))
+        return ToolTurn(role="user", content=content, keys={"role": role, "tool_call_id": turn.get("tool_call_id")})
     if calls := turn.get("tool_calls"):
         if not (with_tools and role == "assistant" and isinstance(calls, list | tuple)):
             raise UserError(f"{name} has tool_calls, which only an assistant's turn outside a race may list.")
-        return CallingTurn(role="assistant", content=content, calls=tuple(_call(call, name) for call in calls))
+        return ToolTurn(role="assistant", content=content, keys={"tool_calls": [_call(call, name) for call in calls]})
     return Message.model_validate({"role": role, "content": content})
 
 
-def _call(call: object, name: str) -> ToolCall:
+def _call(call: object, name: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(called)} as function}:
             arguments = function.get("arguments") or {}
             with suppress(TypeError, ValueError, RecursionError):  # OpenAI has them as text, and templates as data
                 arguments = json.loads(arguments)
-            return ToolCall(id=str(call.get("id") or ""), name=called, arguments=arguments)
+            return {"id": call.get("id"), "type": "function", "function": {"name": called, "arguments": arguments}}
     example = '{"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}'
     raise UserError(f"{name} has a tool call with no function's name. Write it as {example}.")
 

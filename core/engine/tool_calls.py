@@ -41,7 +41,7 @@ def _arguments_rule(name: str, tools: Tools) -> str:
     try:
         return json_rule(tools.schemas[name], "tools")
     except UserError as error:
-        raise UserError(error.message, f" The tool is {name}.") from None
+        raise UserError(*error.message.parts, f" The tool is {name}.") from None
 
 
 class CallParser:

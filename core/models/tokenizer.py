@@ -56,7 +56,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Raw text, in which special tokens are read. It begins with one BOS token, if the model takes one."""
-        return self._with_opening(self.encode_part(text))
+        return self.encode_rendered(text, raw=True)
 
     def encode_part(self, text: str) -> list[int]:
         """Text as it would stand inside an answer."""
@@ -71,11 +71,14 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], raw: bool, think: bool, tools: Sequence[Json] = ()) -> str:
         """Messages as text: through the chat template, or joined. Control tokens in them are escaped, unless raw."""
+        turns = [{"role": each.role, "content": each.content, **getattr(each, "keys", {})} for each in messages]
         if not raw:
-            messages, tools = [self._escape_turn(turn) for turn in messages], self._escape(list(tools))
+            tools = self._escape(tools)
+            for turn in turns:
+                turn |= {key: self._escape(turn[key], (turn["role"], key) == ("assistant", "content")) for key in turn}
         if self.is_chat(raw):
-            return chat.render(self.pretrained, messages, think, list(tools), self.call_format)
-        return "\n\n".join(message.content for message in as_plain_turns(messages, list(tools), GENERAL))
+            return chat.render(self.pretrained, turns, think, list(tools), self.call_format)
+        return chat.joined(as_plain_turns(turns, list(tools), GENERAL))
 
     @cached_property
     def call_format(self) -> CallFormat:
@@ -83,7 +86,7 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, raw: bool) -> list[int]:
         tokens = self._encode_escaped(text) if MARK in text else self.encode_part(text)
-        return tokens if self.is_chat(raw) else self._with_opening(tokens)
+        return tokens if self.is_chat(raw) or tokens[: len(self._opening)] == self._opening else self._opening + tokens
 
     def estimate_over(self, limit: int, text: str) -> int | None:
         """About how many tokens a text has, if its start alone has over `limit`.
@@ -109,18 +112,11 @@ class Tokenizer:
             return Note(Setting("think"), " changes nothing here: only a reasoning model's template has that switch.")
         return None
 
-    def _with_opening(self, tokens: list[int]) -> list[int]:
-        """Only what the tokenizer puts before a text is added: a saved `add_eos_token` would end the prompt."""
-        return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
-
     @cached_property
     def _opening(self) -> list[int]:
+        """Only what the tokenizer puts before a text is added: a saved `add_eos_token` would end the prompt."""
         sample = self._backend.encode("a")
         return list(sample.ids[: [*sample.sequence_ids, 0].index(0)])  # a token that was added has no sequence id
-
-    def _escape_turn(self, turn: Message) -> Message:
-        fields = self._escape(turn.model_dump(exclude={"content"}))
-        return type(turn)(**fields, content=self._escape(turn.content, by_model=turn.role == "assistant"))
 
     def _escape(self, data: Any, by_model: bool = False) -> Any:
         """A text, or each text in some JSON data."""

@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from core.conversation import CallingTurn, Message, ToolResult
 from core.errors import Setting, UserError
 
 Json = dict[str, Any]
@@ -59,15 +58,9 @@ def as_tools(tools: Any, choice: Any = None, parallel: bool = True) -> Tools | N
     """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. None if nothing may be called."""
     if not isinstance(tools, list | tuple | None) or len(tools or ()) > MOST_TOOLS:
         raise UserError(Setting("tools"), f" must be a list of up to {MOST_TOOLS}, each like {EXAMPLE}.")
-    functions: dict[str, Json] = {}
-    for place, tool in enumerate(tools or ()):
-        match tool:
-            case {"type": "function", "function": {"name": str(name)} as function} if NAME.fullmatch(name):
-                if functions.setdefault(name, dict(function)) != function:
-                    raise UserError(Setting("tools"), f" has two named {name}. Rename one.")
-            case _:
-                rule = "a function whose name has only letters, digits and _-.:/"
-                raise UserError(Setting("tools"), f"[{place}] must be {rule}, like {EXAMPLE}.")
+    functions = {each["name"]: each for each in (_function(tool, "tools") for tool in tools or ())}
+    if len(functions) < len(tools or ()):
+        raise UserError(Setting("tools"), " has two of one name. Rename one.")
 
     match choice:
         case None | "auto" | "none" | "required":
@@ -75,7 +68,7 @@ def as_tools(tools: Any, choice: Any = None, parallel: bool = True) -> Tools | N
         case {"type": "function", "function": {"name": str(name)}}:
             mode, names, parallel = "required", [name], False
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
-            names = [_name_of(tool) for tool in some]
+            names = [_function(tool, "tool_choice")["name"] for tool in some]
         case _:
             example = '{"type": "function", "function": {"name": "add"}}'
             raise UserError(Setting("tool_choice"), f" must be none, auto, required, allowed_tools or {example}.")
@@ -83,45 +76,45 @@ def as_tools(tools: Any, choice: Any = None, parallel: bool = True) -> Tools | N
         raise UserError(Setting("tool_choice"), " asks for a tool that isn't in ", Setting("tools"), ". Add it there.")
     if mode == "none" or not names:
         return None
-    shown = [{key: value for key, value in each.items() if key != "strict"} for each in functions.values()]
-    schemas = {name: _arguments_schema(name, functions[name].get("parameters")) for name in names}
-    return Tools([{"type": "function", "function": each} for each in shown], schemas, mode == "required", parallel)
+    # A function that names no parameters takes none.
+    schemas = {name: {"type": "object", **(functions[name].get("parameters") or {"properties": {}})} for name in names}
+    definitions = [{"type": "function", "function": function} for function in functions.values()]
+    return Tools(definitions, schemas, mode == "required", parallel)
 
 
-def _name_of(tool: Any) -> str:
+def _function(tool: Any, setting: str) -> Json:
     match tool:
-        case {"function": {"name": str(name)}}:
-            return name
-    return ""
+        case {"type": "function", "function": {"name": str(name)} as function} if NAME.fullmatch(name):
+            schema = function.get("parameters") or {}
+            if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+                raise UserError(Setting(setting), f": the parameters of {name} must be the JSON Schema of an object.")
+            return {key: value for key, value in function.items() if key != "strict"}  # every call is strict here
+    raise UserError(Setting(setting), f" must list functions, named with letters, digits and _-.:/, like {EXAMPLE}.")
 
 
-def _arguments_schema(name: str, parameters: Any) -> Json:
-    schema = parameters or {"properties": {}}
-    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        raise UserError(Setting("tools"), f": the parameters of {name} must be the JSON Schema of an object.")
-    return {"type": "object", **schema}
-
-
-def calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Message]:
+def calls_as_text(turns: list[Json], form: CallFormat) -> list[Json]:
     """With earlier calls as the model wrote them, for a template that would drop them."""
 
-    def written(turn: CallingTurn) -> Message:
-        calls = (f"{form.head(call.name)}{json.dumps(call.arguments, ensure_ascii=False)}}}" for call in turn.calls)
+    def written(content: str, functions: list[Json]) -> Json:
+        calls = (
+            form.head(each["name"]) + json.dumps(each["arguments"], ensure_ascii=False) + "}" for each in functions
+        )
         text = form.tag + form.opening + (form.separator or "\n").join(calls) + form.closing
-        return Message(role="assistant", content=turn.content + text)
+        return {"role": "assistant", "content": content + text}
 
-    return [written(message) if isinstance(message, CallingTurn) else message for message in messages]
+    called = ([call["function"] for call in turn.get("tool_calls", ())] for turn in turns)
+    return [written(turn["content"], each) if each else turn for turn, each in zip(turns, called, strict=True)]
 
 
-def as_plain_turns(messages: Sequence[Message], definitions: list[Json], form: CallFormat) -> list[Message]:
+def as_plain_turns(turns: list[Json], definitions: list[Json], form: CallFormat) -> list[Json]:
     """With nothing but text, and the three usual roles. A run of results becomes one turn of the user's."""
-    plain: list[Message] = []
-    for are_results, group in groupby(calls_as_text(messages, form), lambda message: isinstance(message, ToolResult)):
+    plain: list[Json] = []
+    for role, group in groupby(calls_as_text(turns, form), lambda turn: turn["role"]):
         run = list(group)
-        results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
-        plain += [Message(role="user", content="\n".join(results))] if are_results else run
+        results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+        plain += [{"role": "user", "content": "\n".join(results)}] if role == "tool" else run
     if definitions and form is GENERAL:
-        own = [message.content for message in plain[:1] if message.role == "system"]
+        own = [turn["content"] for turn in plain[:1] if turn["role"] == "system"]
         described = GENERAL_PROMPT.format(tools=json.dumps(definitions, ensure_ascii=False))
-        plain[: len(own)] = [Message(role="system", content="\n\n".join([*own, described]))]
+        plain[: len(own)] = [{"role": "system", "content": "\n\n".join([*own, described])}]
     return plain

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -14,20 +15,20 @@ from demo.flags import as_flag
 TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 # The settings that go by another name here, and the keywords that aren't in `Settings`.
 FIELDS = {"max_new_tokens": "max_tokens", "schema": "response_format", "tools": "tools", "tool_choice": "tool_choice"}
+FIELDS["raw"] = "/v1/completions"
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class ApiError(UserError):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
+    status: int
+    text: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__init__(self.text)
 
     @property
     def body(self) -> dict[str, Any]:
@@ -45,14 +46,8 @@ def explain(error: Exception, param: str | None = None) -> ApiError:
     if isinstance(error, TooLongError):  # LangChain knows it by these words
         return ApiError(400, f"The prompt is too long. {worded(error, _as_field)}", param, "context_length_exceeded")
     if isinstance(error, UserError):
-        named: list[str] = []
-
-        def word(setting: Setting) -> str:
-            named.append(_as_field(setting))
-            return named[-1]
-
-        message = worded(error, word)
-        return ApiError(400, message, next(filter(str.isidentifier, named), param))  # the first field that it names
+        fields = [_as_field(part) for part in error.message.parts if isinstance(part, Setting)]
+        return ApiError(400, worded(error, _as_field), next(filter(str.isidentifier, fields), param))
     kind = type(error).__name__
     log.error("A request failed with %s at:\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(500, f"The server failed ({kind}: {error!s:.300}). Try again, and please report it if it recurs.")
@@ -60,8 +55,6 @@ def explain(error: Exception, param: str | None = None) -> ApiError:
 
 def _as_field(setting: Setting) -> str:
     """A client can set the decoding settings. The rest are the operator's."""
-    if setting.name == "raw":
-        return "/v1/completions"
     if setting.name in FIELDS or setting.name in Settings.model_fields:
         return FIELDS.get(setting.name, setting.name)
     return f"the server's {as_flag(setting)}"

@@ -4,49 +4,40 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
-from typing import Annotated
+from concurrent.futures import ThreadPoolExecutor
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 
+from core import UserError
 from core.models.pair import Pair
-from demo.api.bodies import Body, ChatBody, CompletionBody
+from demo.api.bodies import Body
 from demo.api.errors import ApiError, explain
-from demo.api.monitor import Exchange, Metrics
-from demo.api.replies import ChatChoice, Choice, CompletionChoice, Json, chunks, whole
-from demo.api.workers import Piece, Workers, cancel
+from demo.api.exchange import Exchange
+from demo.api.monitor import Monitor
+from demo.api.replies import Json, reply
 from demo.server.asgi import read_at_most
 
 MAX_BODY_BYTES = 2_000_000
 ROUTES = "GET /health, /metrics and /v1/models, POST /v1/chat/completions and POST /v1/completions"
 
 
-async def _until_sent() -> AsyncIterator[AsyncExitStack]:
-    """FastAPI resumes this once the response has ended, however it did."""
-    async with AsyncExitStack() as held:
-        yield held
-
-
-Held = Annotated[AsyncExitStack, Depends(_until_sent)]
-
-
-def make_app(pair: Pair, workers: Workers, metrics: Metrics, shutdown_seconds: float) -> FastAPI:
+def make_app(pair: Pair, monitor: Monitor, max_requests: int, shutdown_seconds: float) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
-    served = pair.setup.target.name
+    served, threads = pair.setup.target.name, ThreadPoolExecutor(max_requests, "api")
     model = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "draftrace"}
     model |= {"root": served, "max_model_len": pair.target.max_context}  # as vLLM has them
 
     @app.get("/health")
     async def health() -> Json:
-        return {"status": "ok", "requests": workers.requests}
+        return {"status": "ok", "requests": monitor.in_flight()}
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -59,39 +50,34 @@ def make_app(pair: Pair, workers: Workers, metrics: Metrics, shutdown_seconds: f
         return model
 
     @app.post("/v1/chat/completions")
-    async def chat(request: Request, held: Held) -> Response:
-        return await respond(request, held, ChatBody, ChatChoice)
-
     @app.post("/v1/completions")
-    async def complete(request: Request, held: Held) -> Response:
-        return await respond(request, held, CompletionBody, CompletionChoice)
-
-    async def respond(request: Request, held: AsyncExitStack, asked: type[Body], kind: type[Choice]) -> Response:
+    async def answer(request: Request) -> Response:
+        exchange, is_chat = request.scope["exchange"], "/chat/" in request.scope["path"]
         # Starlette's own limit answers in plain text, which OpenAI's clients can't read.
         if (content := await read_at_most(request, MAX_BODY_BYTES)) is None:
             raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send less.", code="request_too_large")
-        body = asked.parse(content, request.headers)
-        exchange: Exchange = request.scope["exchange"]
-        exchange.streams = streams = await held.enter_async_context(workers.streams(body))
-        choices = [kind(pair, body, *each) for each in enumerate(streams)]
-        pieces = _timed(workers.read(streams, body.wants_answer), exchange)
-        if body.stream:
-            events = _events(chunks(served, body, choices, pieces), exchange)
-            return EventSourceResponse(events, sep="\n", shutdown_grace_period=shutdown_seconds)
-        leaving = asyncio.ensure_future(request.receive())  # after the body, all that can come is the client's leaving
-        leaving.add_done_callback(lambda _: cancel(streams))
+        body = Body.parse(content, request.headers, is_chat)
+        if (count := (len(body.prompt) or 1) * body.n) > max_requests:
+            param = "n" if body.n > 1 else "prompt"
+            raise ApiError(400, f"{param} asks for {count:,} answers, and {max_requests} fit. Ask for fewer.", param)
+        if monitor.in_flight() + count > max_requests:
+            message = f"The queue is full: the server takes {max_requests} requests at once. Try again shortly."
+            raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        exchange.choices = count
         try:
-            return JSONResponse(await whole(served, body, choices, pieces))
+            exchange.streams = await asyncio.wrap_future(threads.submit(body.streams, pair))
+        except UserError as error:
+            raise explain(error, "messages" if is_chat else "prompt") from None
+        parts = reply(pair, body, exchange.streams, exchange.read(threads, body.max_tokens != 0))
+        if body.stream:
+            return EventSourceResponse(_events(parts, exchange), sep="\n", shutdown_grace_period=shutdown_seconds)
+        leaving = asyncio.ensure_future(request.receive())  # only so is the client's leaving noticed
+        try:
+            return JSONResponse(await anext(parts))
         finally:
             leaving.cancel()
 
     return app
-
-
-async def _timed(pieces: AsyncIterator[Piece], exchange: Exchange) -> AsyncIterator[Piece]:
-    async for piece in pieces:
-        exchange.first_token = exchange.first_token or time.perf_counter()
-        yield piece
 
 
 async def _events(parts: AsyncIterator[Json], exchange: Exchange) -> AsyncIterator[str]:

@@ -10,10 +10,9 @@ import uvicorn
 
 from core import UserError
 from core.models.pair import Pair
-from demo.api.access import AccessCheck
-from demo.api.monitor import Metrics, Monitor
+from demo.api.middleware import around
+from demo.api.monitor import Monitor
 from demo.api.routes import make_app
-from demo.api.workers import Workers
 from demo.server.network import in_url
 
 CLOSING_SECONDS = 10  # for the step under way to end, and each client to be told
@@ -34,11 +33,9 @@ class ApiServer(uvicorn.Server):
         self, pair: Pair, host: str, port: int, api_key: str | None, max_requests: int, grace_seconds: int = 0
     ) -> None:
         """After a SIGTERM, the requests under way have `grace_seconds` to finish."""
-        self.workers, self._grace_seconds, self._deadline = Workers(pair, max_requests), grace_seconds, 0.0
-        metrics = Metrics(lambda: self.workers.requests)
-        app = make_app(pair, self.workers, metrics, grace_seconds + CLOSING_SECONDS)
-        app.add_middleware(AccessCheck, api_key=api_key)
-        app.add_middleware(Monitor, metrics=metrics)
+        self.monitor, self._grace_seconds, self._deadline = Monitor(), grace_seconds, 0.0
+        app = make_app(pair, self.monitor, max_requests, grace_seconds + CLOSING_SECONDS)
+        app.add_middleware(around, api_key, self.monitor)
         # Uvicorn's access log is off, since a URL may hold a prompt.
         config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", access_log=False)
         config.timeout_graceful_shutdown = grace_seconds + CLOSING_SECONDS
@@ -58,5 +55,6 @@ class ApiServer(uvicorn.Server):
         closing = asyncio.ensure_future(super().shutdown(sockets))  # it closes the port, and waits for the answers
         while not closing.done() and time.monotonic() < self._deadline:
             await asyncio.wait([closing], timeout=0.1)
-        self.workers.stop()
+        for exchange in self.monitor.open:
+            exchange.cancel()
         await closing

@@ -31,7 +31,7 @@ from core import generate
 from core.conversation import as_messages
 from core.engine.engine import engine_of
 from core.models.tokenizer import Tokenizer
-from demo.api.bodies import IGNORED, NEUTRAL, OWNER_FIELDS, ChatBody
+from demo.api.bodies import KNOWN
 from demo.api.fields import SETTINGS
 from demo.api.routes import MAX_BODY_BYTES
 from demo.api.server import ApiServer
@@ -218,8 +218,7 @@ def test_what_clients_send_unasked_changes_nothing(api):
             "content": expected,
             "refusal": None,
         }
-    known = {"messages", *ChatBody.model_fields, *SETTINGS, *NEUTRAL, *IGNORED, *OWNER_FIELDS}
-    assert names - known == {"audio", "moderation", "web_search_options"}
+    assert names - KNOWN - {"messages", "top_logprobs"} == {"audio", "moderation", "web_search_options"}
 
 
 @pytest.mark.parametrize(
@@ -466,7 +465,7 @@ def test_each_request_gets_a_log_line_with_no_text_and_is_counted(caplog):
     values = {each.name: each.value for family in text_string_to_metric_families(page) for each in family.samples}
     assert values["draftrace_prompt_tokens_total"] == 16 + 18
     assert 0 < values["draftrace_accepted_draft_tokens_total"] < values["draftrace_draft_tokens_total"]
-    assert values["draftrace_time_to_first_token_seconds_count"] == 2
+    assert values["draftrace_first_token_seconds_count"] == 2
 
 
 @pytest.mark.parametrize("grace_seconds", [60, 1])
@@ -536,7 +535,7 @@ def test_a_full_queue_gives_429_and_those_who_leave_cost_no_more_passes(streamin
             requests = [*batch.running, *batch.waiting]
         wait_until(lambda: all(request.is_cancelled for request in requests))
         may_pass.release(1000)
-        wait_until(lambda: not len(batch) and not api.server.workers.requests)
+        wait_until(lambda: not len(batch) and not api.server.monitor.in_flight())
         assert len(pair.target.passes) == 1 and not pair.target.caches
         assert api.chat(max_tokens=3).usage.completion_tokens == 3
 

@@ -68,5 +68,5 @@ def test_the_answer_continues_a_last_turn_of_its_own():
         chat = [question, {"role": "assistant", "content": start}]
         assert start + generate(pair, chat, max_new_tokens=20 - len(start)).text == whole
         assert start + race(pair, chat, max_new_tokens=20 - len(start)).autoregressive.text == whole
-    with pytest.raises(UserError, match="The prompt is empty"):
-        race(pair, chat[1:])
+    alone = generate(pair, f"assistant:{start}\nassistant:", raw=True, max_new_tokens=20)
+    assert generate(pair, chat[1:], max_new_tokens=20) == alone  # with no question, it is a turn of its own

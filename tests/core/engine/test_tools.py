@@ -201,8 +201,8 @@ def test_each_tool_choice():
     [
         ({"tools": WEATHER}, "tools must be a list"),
         ({"tools": [WEATHER] * 129}, "up to 128"),
-        ({"tools": [WEATHER, tool('a"b')]}, r"tools\[1\] must be a function whose name"),
-        ({"tools": [WEATHER, tool("weather")]}, "two named weather"),
+        ({"tools": [WEATHER, tool('a"b')]}, "tools must list functions, named with"),
+        ({"tools": [WEATHER, tool("weather")]}, "two of one name"),
         ({"tools": [tool("f", type="array")]}, "parameters of f must be the JSON Schema of an object"),
         ({"tools": [tool("f", properties={"a": {"not": {"const": 1}}})]}, "not.* The tool is f"),
         ({"tools": [WEATHER], "tool_choice": tool("other")}, "isn't in tools"),

@@ -185,18 +185,18 @@ def test_both_lanes_are_told_the_same_time():
 @pytest.mark.parametrize(
     ("template", "roles", "message"),
     [
-        (None, "system user", r"Turn 1 is a system message.*Roles must alternate.*first user message"),
-        (None, "user user", r"Turn 2 has the role user, where .* expects assistant.*alternate, after"),
-        (None, "assistant user", r"Turn 1 has the role assistant, where .* expects user"),
+        (None, "system user", r"Turn 1 has the role system.*Roles must alternate.*in a user message"),
+        (None, "user user", r"Turn 2 has the role user, .* refuses it.*Let user and assistant alternate"),
+        (None, "assistant user", r"Turn 1 has the role assistant, .* refuses it"),
         (None, "user assistant system user", r"Turn 3 has the role system"),
         (
             "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
             "system user",
-            "leaves out turn 1",
+            "Turn 1 .* leaves it out",
         ),
-        ("{{ messages[0].content }}", "user assistant user", "leaves out turn 2"),
-        ("{{ raise_exception('Too long') if messages[2] }}", "user assistant user", "at turn 3: “Too long”"),
-        ("{% if %}", "user", "fails on any prompt.*use raw"),
+        ("{{ messages[0].content }}", "user assistant user", "Turn 2 .* leaves it out"),
+        ("{{ raise_exception('Too long') if messages[2] }}", "user assistant user", "Turn 3 .*: “Too long”"),
+        ("{% if %}", "user", "fails on any prompt.*Use raw"),
     ],
 )
 def test_a_templates_refusal_names_the_turn_and_the_fix(template, roles, message):
