@@ -29,9 +29,7 @@ def answer_lengths(name: str, max_new_tokens: int) -> str:
 
 def run_experiment(name: str, study: Study) -> Result:
     if study.settings.max_new_tokens < 2:
-        raise UserError(
-            "An experiment times the tokens after the first. Set ", Setting("max_new_tokens"), " to 2 or more."
-        )
+        raise UserError("The tokens after the first are timed. Set ", Setting("max_new_tokens"), " to 2 or more.")
     experiment = import_module(f"core.bench.{check_experiment(name)}")
     if len(study.prompts) < FEWEST_PROMPTS:
         study.notes.append(f"With fewer than {FEWEST_PROMPTS} prompts, the result speaks for those prompts only.")

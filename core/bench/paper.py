@@ -19,8 +19,7 @@ def run(study: Study) -> Result:
         raise UserError("The paper's method needs a draft model. Give one with ", Setting("draft"), ".")
     temperature = study.settings.temperature or PAPER_TEMPERATURE
     rows: list[dict[str, Cell]] = []
-    everything = []
-    conversations: list[int] = []  # a prompt that runs at both lengths is still one prompt
+    everything, conversations = [], []  # a prompt that runs at both lengths is still one prompt
     for group, tokens in LENGTHS.items():
         places = [at for at, each in enumerate(study.prompts) if each.group == group or each.group not in LENGTHS]
         prompts, sources = [study.prompts[at] for at in places], [study.conversations[at] for at in places]
@@ -44,9 +43,7 @@ def run(study: Study) -> Result:
                 "published": span(PUBLISHED),
             }
         )
-    study.notes.append(
-        Message("The paper's own lengths take the place of ", Setting("max_new_tokens"), f": {OWN_LENGTHS}.")
-    )
+    study.notes.append(Message(f"The paper's {OWN_LENGTHS} take the place of ", Setting("max_new_tokens"), "."))
     series: dict[str, list[tuple[Cell, Cell]]] = {}
     for row in rows:
         for name, figure in zip(SERIES, (row["speedup"], row["speedup_with_auto"], *PUBLISHED), strict=True):

@@ -66,8 +66,8 @@ def answer_prompts(
             if not (file.exists() or callers.is_stopped):
                 pieces = callers.answer(turn.messages, **settings.model_dump())
                 # The start of an answer teaches as much as the rest.
-                if pieces.logprobs and (pieces.result or workspace.seconds >= until):
-                    _save(pieces.prompt.tokens, pieces.logprobs, file)
+                if pieces.answer.logprobs and (pieces.result or workspace.seconds >= until):
+                    _save(pieces.answer.prompt.tokens, pieces.answer.logprobs, file)
             if not sample and turn.follow_ups and file.exists():
                 with np.load(file) as arrays:
                     answer = study.pair.tokenizer.decode(arrays["answer"].tolist(), study.settings.raw)

@@ -71,13 +71,10 @@ def prepare(spec: PairSpec) -> None:
     setup, spare = pair.setup, machine.available_memory()
     terminal.say(f"Ready, and no network is needed from now on: {wording.models(setup)}.", "bold")
     terminal.say(f"Machine:   {wording.hardware(setup)}")
-    terminal.say(
-        errors.Message(f"Path:      the target on {setup.target.kernels} kernels, because ", setup.path_reason, ".")
-    )
-    if setup.draft:
-        terminal.say(
-            errors.Message(f"{'':11}The draft on {setup.draft.kernels} kernels, because ", setup.draft_path_reason, ".")
-        )
+    paths = ("Target:", setup.target, setup.path_reason), ("Draft:", setup.draft, setup.draft_path_reason)
+    for role, model, why in paths:
+        if model:
+            terminal.say(errors.Message(f"{role:11}on {model.kernels} kernels, because ", why, "."))
     terminal.say(
         f"Rehearsal: speed-up {wording.times(record.speedup)}, decoding alone {wording.times(record.decode_speedup)}, "
         "on one math prompt. Other kinds of text gain less."

@@ -71,7 +71,7 @@ def _answer_file(spec: PairSpec, file: PromptFile, settings: dict[str, Any], out
                     report(Progress(f"Answered {(done := len(answers.failed)):,} of {len(rows):,}", done / len(rows)))
     failed, earlier = sum(answers.failed.values()), len(rows) - len(todo)
     said = f"{out} has a line for each of {len(rows):,} rows" + f", {earlier:,} from an earlier run" * bool(earlier)
-    terminal.say(f"{said}. {failed:,} failed" + (', and their lines say why under "error".' if failed else "."))
+    terminal.say(f"{said}. {failed:,} failed." + " Their lines say why: delete those to retry them." * bool(failed))
     raise Exit(1 if failed else 0)
 
 

@@ -60,36 +60,27 @@ def model_repositories(space: str) -> tuple[str, str]:
 
 def write_app(folder: Path, spec: PairSpec, page: Page, preloads: list[str]) -> list[str]:
     _start(folder)
-    for name, source, patterns in (
-        ("core", Path(core.__file__).parent, ["**/*.py"]),
-        ("demo", PACKAGE, ["**/*.py"]),
-        ("assets", ASSETS, [f"**/*{suffix}" for suffix in ASSET_SUFFIXES]),
-    ):
-        for file in (file for pattern in patterns for file in source.glob(pattern)):
+    for name, source in {"core": Path(core.__file__).parent, "demo": PACKAGE, "assets": ASSETS}.items():
+        suffixes = ASSET_SUFFIXES if name == "assets" else (".py",)
+        for file in (file for file in source.rglob("*") if file.suffix in suffixes):
             copy = folder / name / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
     if page.examples:
         (folder / EXAMPLES_FILE).write_text("".join(map(_json_line, page.examples)), encoding="utf-8")
-    defaults = json.dumps(variables(spec, page), indent=4, ensure_ascii=False)
+    settings = variables(spec, page)
+    defaults = json.dumps(settings, indent=4, ensure_ascii=False)
     (folder / "app.py").write_text(LAUNCHER.format(defaults=defaults), encoding="utf-8")
-    pins = requirements()
-    lines = [
-        f"--extra-index-url {CPU_TORCH_INDEX}",
-        *(f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in pins),
-    ]
-    (folder / "requirements.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    pins = [f"{pin}+cpu" if pin.startswith("torch==") else pin for pin in requirements()]
+    (folder / "requirements.txt").write_text("\n".join([f"--extra-index-url {CPU_TORCH_INDEX}", *pins, ""]), "utf-8")
     gradio = next(pin for pin in pins if pin.startswith("gradio==")).removeprefix("gradio==")
     front = {"sdk": "gradio", "sdk_version": gradio, "python_version": PYTHON_VERSION, "app_file": "app.py"}
     _write_card(folder, page.title, front | ({"preload_from_hub": preloads} if preloads else {}))
-    contents = [
-        "Draftrace's code and assets",
-        f"Its settings: {', '.join(map('='.join, variables(spec, page).items()))}",
-    ]
+    contents = ["Draftrace's code and assets", f"Its settings: {', '.join(map('='.join, settings.items()))}"]
     for number, example in enumerate(page.examples or [], 1):
         turns = " / ".join(map(_short, [*(turn.content for turn in example.messages), *example.follow_ups]))
         turns += f", with its prediction: {_short(example.prediction)}" if example.prediction else ""
-        turns += f", with its {', '.join(example.request)}" if example.request else ""
+        turns += ", with its schema" * ("response_format" in example.request)
         contents.append(f"Your example {number}, whole: {turns}")
     return contents
 
@@ -119,9 +110,8 @@ def _json_line(example: Prompt) -> str:
         fields |= {"history": messages[:-1], "turns": [example.text, *example.follow_ups]}
     else:
         fields["messages"] = messages
-    if example.prediction:
-        fields["prediction"] = example.prediction
-    return json.dumps(fields | example.request) + "\n"
+    optional = {"prediction": example.prediction, "response_format": example.request.get("response_format")}
+    return json.dumps(fields | {name: value for name, value in optional.items() if value}) + "\n"
 
 
 def variables(spec: PairSpec, page: Page) -> dict[str, str]:

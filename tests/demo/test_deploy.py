@@ -102,7 +102,8 @@ def test_only_public_models_are_preloaded(hub, tmp_path, closed):
 def test_a_space_carries_the_operators_page_and_nothing_else_of_their_file(hub, tmp_path):
     file, space, title = tmp_path / "mine.json", tmp_path / "space", 'Our "booth" \\ {x}: ☃ 🏁'
     rows = [
-        {"prompt": "Grüße", "group": "Hello", "notes": "confidential", "prediction": "Hallo"},
+        {"prompt": "Grüße", "group": "Hello", "notes": "confidential", "prediction": "Hallo", "seed": "confidential"},
+        {"prompt": "JSON", "response_format": {"type": "json_object"}},
         {"turns": ["one", "two"], "system": "Be brief.", "history": [["a", "b"]]},
         {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]},
     ]
@@ -114,7 +115,11 @@ def test_a_space_carries_the_operators_page_and_nothing_else_of_their_file(hub, 
     assert set(variables) <= {flag.envvar for flag in typer.main.get_command(app).commands["serve"].params}
     assert [variables[f"DRAFTRACE_{name}"] for name in ("TITLE", "LOOP", "CHALLENGER")] == [title, "True", "paper"]
     carried, given = (
-        [(p.messages, p.follow_ups, p.group, p.prediction) for p in read_prompts(each)] for each in (examples, file)
+        [
+            (p.messages, p.follow_ups, p.group, p.prediction, p.request.get("response_format"))
+            for p in read_prompts(each)
+        ]
+        for each in (examples, file)
     )
     assert carried == given and "confidential" not in examples.read_text()
     assert front_matter((space / "README.md").read_text("utf-8"))["title"] == title

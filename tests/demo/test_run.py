@@ -124,6 +124,13 @@ def test_every_row_gets_a_line_and_the_status_says_that_some_failed(out):
     assert talk["text"] == alone("One") and talk["follow_ups"][0]["usage"]["prompt_tokens"] > 12
 
 
+def test_a_row_that_was_mended_is_answered_once_its_line_is_deleted(out):
+    assert answer(out, [{"prompt": "One", "top_p": 7}, {"prompt": "Two"}]).code == 1
+    out.write_text(out.read_text().partition("\n")[2])
+    assert answer(out, [{"prompt": "One"}, {"prompt": "Two"}]).code == 0
+    assert [(line["id"], line["text"]) for line in lines(out)] == [(2, alone("Two")), (1, alone("One"))]
+
+
 def test_rows_with_one_id_each_get_their_line(out):
     rows = [{"id": "same", "prompt": "One"}, {"id": "same", "prompt": "Two"}, {"id": "same", "prompt": "Two"}]
     assert "2 rows repeat" in answer(out, rows).err
