@@ -86,7 +86,8 @@ def serve(requests: list[Request]) -> None:
 def record(prompts: Path) -> list[Recorded]:
     pair, chosen, recorded = load_pair(), read_prompts(prompts), []
     assert pair.draft
-    answers = [Answer.to(pair, prompt.messages, Settings(max_new_tokens=NEW_TOKENS)) for prompt in chosen]
+    settings = Settings(max_new_tokens=NEW_TOKENS)
+    answers = [Answer(pair, pair.encode_prompt(prompt.messages, settings), settings) for prompt in chosen]
     target: list[list[Logits]] = [[] for _ in answers]
     notes = (lambda output, _, rows=rows: rows.extend(output.logits or []) for rows in target)
     serve([Request(pair, answer, "none", note) for answer, note in zip(answers, notes, strict=True)])

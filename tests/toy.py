@@ -174,6 +174,10 @@ def serve(*requests):
             raise request.error
 
 
+def answer_to(pair, prompt, settings, owner=None):
+    return Answer(pair, pair.encode_prompt(prompt, settings), settings, owner)
+
+
 def decode(pair, prompt, speculative=True, **settings):
     """Run a decoder with no lane around it. Returns the answer and the steps' outputs."""
     answer, outputs = Answer(pair, EncodedPrompt(prompt), Settings(**settings)), []

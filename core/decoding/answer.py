@@ -1,9 +1,8 @@
 """A text being generated, and when it must stop."""
 
-from typing import Literal, Self
+from typing import Literal
 
 from core.backends.base import Logits
-from core.conversation import PromptLike
 from core.decoding.constraints import Constraints
 from core.decoding.grammar import Grammar
 from core.decoding.logprobs import TokenLogprobs, token_logprobs
@@ -47,12 +46,6 @@ class Answer:
         self.prompt_logprobs: list[TokenLogprobs | None] | None = None if settings.prompt_logprobs is None else [None]
         self._tokenizer = pair.tokenizer
         self.finish_reason: FinishReason | None = None
-
-    @classmethod
-    def to(
-        cls, pair: Pair, prompt: PromptLike | list[int], settings: DecodingSettings, owner: str | None = None
-    ) -> Self:
-        return cls(pair, pair.encode_prompt(prompt, settings), settings, owner)
 
     @property
     def output_ids(self) -> list[int]:

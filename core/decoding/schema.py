@@ -94,7 +94,7 @@ def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
 def _narrow_bound(part: dict[str, Any], inclusive: str, exclusive: str, inwards: int) -> None:
     """llguidance can't spell a huge range, and lets 0 into a narrow one such as (0, 0.5]."""
     keyword = inclusive if isinstance(part.get(exclusive, False), bool) else exclusive  # draft 4 has a flag
-    if type(bound := part.get(keyword)) in (int, float):
+    if isinstance(bound := part.get(keyword), int | float):
         if -inwards * bound > LARGEST_BOUND:
             part[keyword] = -inwards * LARGEST_BOUND
         elif part.get(exclusive, False) is not False and bound == round(bound):

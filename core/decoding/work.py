@@ -7,7 +7,7 @@ and the same code runs alone in a race or with many others in a batch.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 from core.backends.base import Feed, Logits, Sequence, chunks
 from core.decoding.tree import Node, children
@@ -52,8 +52,7 @@ class Policy(Protocol):
 
 def forward(sequence: Sequence, tokens: list[int]) -> Work[Logits]:
     """The logits after the last of these tokens."""
-    logits: Logits = (yield Feed(sequence, tokens))[0]
-    return logits
+    return cast(Logits, (yield Feed(sequence, tokens))[0])
 
 
 def verify(sequence: Sequence, tree: list[Node], width: int) -> Work[dict[Node, Logits]]:
@@ -80,5 +79,4 @@ def prefill(
         rows = yield Feed(sequence, chunk, len(chunk) if score else 1, is_prompt=True)
         if score:
             score(sequence.length - len(chunk), rows)
-    logits: Logits = rows[-1]
-    return logits
+    return cast(Logits, rows[-1])

@@ -45,11 +45,8 @@ class Drafter(ABC):
 
     def allowed_draft(self, guessed: list[int]) -> list[Suggestion]:
         """The same, less what the grammar forbids."""
-        suggestions, grammar = self.draft(guessed), self.answer.grammar
-        if not (grammar and suggestions):
-            return suggestions
-        allowed = grammar.allowed(self.answer.token_ids + guessed)
-        return [each for each in suggestions if allowed[each.token]]
+        grammar, text = self.answer.grammar, self.answer.token_ids
+        return [each for each in self.draft(guessed) if not grammar or grammar.allowed(text + guessed)[each.token]]
 
     def accept(self, last: Node) -> None:  # noqa: B027
         """After a round that kept the guesses down to `last`. They are in the answer by now."""

@@ -7,7 +7,7 @@ from core.drafters.drafter import Drafter, Suggestion
 from core.errors import Message, Setting
 from core.models.pair import Pair
 
-USUAL_SPELLING = 0.8  # a rough chance that forced text takes its usual token, such as ` "` before a string
+USUAL_SPELLING = 0.9  # the chance that forced text takes its usual token; the best on replays of scripts.extraction
 
 
 class Forced(Drafter):

@@ -42,8 +42,7 @@ class GrowingTree:
         """Without `branches`, a node keeps only its likeliest child."""
         self.width = 1
         self._answer, self._model, self._costs, self._branches = answer, model, costs, branches
-        self._others = others
-        self._chances = Chances(answer, model, others)
+        self._others, self._chances = others, Chances(answer, model, others)
         self._children: dict[Node, list[Node]] = {}
         self._root, self._start = Node(0), 0  # of this round, and the text's length when it began
         # A fading tally, whose ratio is the pace. It starts as four rounds at 1.5 times plain decoding's.

@@ -53,12 +53,12 @@ class Request:
         self._keys = prefix_keys(answer.owner, answer.token_ids[:-2])
         self.reuse_limit = 0 if answer.prompt_logprobs else answer.prompt_length  # the cache holds no logits
         self.feed: Feed | None = None  # what its decoder is waiting for
+        self._fed_at = 0  # the length of that feed's sequence before it
         self.draft: DraftModel | None = None
         self.passes = 0  # of the target, that gave tokens
         self.drafted = self.accepted = 0  # guesses that were verified, and those kept
         self.has_begun = self.is_decoding = self.is_cancelled = self.is_closed = False
         self.error: BaseException | None = None
-        self._fed_at = 0  # the length of the feed's sequence before it
         self._output: StepOutput | None = None  # of the step under way
         self._drafters: list[Drafter] = []
         self._policy: Policy | None = None

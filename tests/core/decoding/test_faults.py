@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from core import Race, Settings, race
-from core.decoding.answer import Answer
 from core.engine.request import Request
 from core.models.costs import Costs
 from core.racing import metrics
@@ -17,6 +16,7 @@ from tests.toy import (
     TOKENIZER,
     VOCABULARY,
     ToyModel,
+    answer_to,
     blend,
     decode,
     random_logits,
@@ -189,7 +189,7 @@ def test_guessing_backs_off_as_a_batch_uses_up_the_spare_width(requests, least_g
     def spent(speculative):
         pair = replace(wordy_pair(), costs=costs)
         prompts = [f"Prompt {number}, which the draft has to read." for number in range(requests)]
-        answers = [Answer.to(pair, prompt, Settings(max_new_tokens=64)) for prompt in prompts]
+        answers = [answer_to(pair, prompt, Settings(max_new_tokens=64)) for prompt in prompts]
         serve(*(Request(pair, answer, "auto" if speculative else "none") for answer in answers))
         widths = [sum(count for count in rows if count < 30) for rows in pair.target.passes[1:]]  # but for prompts
         drafting = sum(costs.draft + costs.draft_prefill * (sum(rows) - 1) for rows in pair.draft.passes)

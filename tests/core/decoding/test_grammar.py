@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 from scipy.stats import chisquare
 
-from core import Record, Settings, UserError, generate, race
+from core import Record, Settings, UserError, generate, load_pair, race
 from core.backends.base import MAX_WIDTH
 from core.decoding.answer import Answer
 from core.decoding.schema import MAX_SCHEMA, json_rule
@@ -25,6 +25,7 @@ from tests.toy import (
     OTHER_EOS,
     VOCABULARY,
     ToyModel,
+    answer_to,
     blend,
     byte_tokenizer,
     decode,
@@ -83,6 +84,7 @@ def text_of(answer):
 def test_any_drafting_gives_the_plain_text_and_guesses_nothing_forbidden(seed):
     chance, model = random.Random(seed), [Home, Home, Nest][seed % 3]
     pair = noisy(seed, draft_size=chance.choice([None, 256]))
+    pair.target.can_branch = pair.draft.can_branch = seed % 6 > 0
     settings = {"schema": model, "seed": seed, "temperature": chance.choice([0, 1]), "max_new_tokens": 400}
     settings |= chance.choice([{}, {"top_k": 3, "min_p": 0.1}, {"presence_penalty": 1, "logit_bias": {EOS: 100}}])
     plain, _ = decode(pair, [1], False, **settings)
@@ -111,11 +113,31 @@ def test_so_it_does_where_tokens_span_the_grammars_parts(make):
         assert plain == drafted and Home.model_validate_json(plain.text)
 
 
+@pytest.mark.parametrize("kernels", ["standard", "fused"])
+def test_so_it_does_on_real_kernels(qwen, kernels):
+    record = race(load_pair(**qwen, kernels=kernels), "x", schema=Cat, temperature=1)
+    assert record.identical and Cat.model_validate_json(record.speculative.text) and record.speculative.accepted > 10
+
+
+def test_so_it_does_with_a_draft_of_another_tokenizer():
+    tokenizer = Tokenizer(tiny_tokenizers.byte_level(20, template=None))
+    size = len(tokenizer.token_bytes)
+    pair = replace(noisy(0), draft=ToyModel(random_logits(2, size), size), draft_tokenizer=tokenizer)
+    record = race(pair, "x", schema=Home, temperature=1, max_new_tokens=400)
+    assert record.identical and Home.model_validate_json(record.speculative.text) and pair.draft.passes
+
+
+def test_a_guess_that_breaks_the_matcher_ends_only_its_branch():
+    grammar = answer_to(noisy(0), [1], Settings(schema={"const": 7})).grammar
+    assert np.flatnonzero(grammar.allowed([1, *b"x"])).tolist() == [EOS]
+    assert np.flatnonzero(grammar.allowed([1])).tolist() == [*b"7"]
+
+
 def test_neighbours_in_a_batch_keep_their_own_grammars_even_when_preempted():
     pair = noisy(0)
     pair.target.pool = type(pair.target.pool)(320, 0)
     asked = [{"schema": each, "seed": seed} for seed, each in enumerate([Home, None, Nest, Home, Home, Home])]
-    answers = [Answer.to(pair, "x", Settings(temperature=1, max_new_tokens=200, **each)) for each in asked]
+    answers = [answer_to(pair, "x", Settings(temperature=1, max_new_tokens=200, **each)) for each in asked]
     serve(*(Request(pair, answer, "auto") for answer in answers))
     assert any(max(rows) == MAX_WIDTH for rows in pair.target.passes)  # an answer was recomputed
     for answer, settings in zip(answers, asked, strict=True):

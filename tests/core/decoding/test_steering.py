@@ -7,10 +7,9 @@ import pytest
 from scipy.special import log_softmax
 
 from core import Settings, UserError, generate
-from core.decoding.answer import Answer
 from core.decoding.sampling import distribution
 from core.engine.request import Request
-from tests.toy import EOS, ToyModel, decode, long_memory, reciting, serve, toy_pair, wordy_pair
+from tests.toy import EOS, ToyModel, answer_to, decode, long_memory, reciting, serve, toy_pair, wordy_pair
 
 
 @pytest.mark.parametrize("k", ["auto", 5])
@@ -59,7 +58,7 @@ def test_a_bad_bias_is_refused(bias):
 @pytest.mark.parametrize("length", [1, 2, 129, 300])
 def test_every_token_of_a_prompt_is_scored_even_if_it_is_cached(length):
     pair, prompt = long_memory(), [*b"a note on tea. " * 20][:length]
-    answers = [Answer.to(pair, prompt, Settings(max_new_tokens=3, prompt_logprobs=top), "me") for top in (None, 2)]
+    answers = [answer_to(pair, prompt, Settings(max_new_tokens=3, prompt_logprobs=top), "me") for top in (None, 2)]
     for answer in answers:
         serve(Request(pair, answer, "auto"))
     first, *scored = answers[1].prompt_logprobs

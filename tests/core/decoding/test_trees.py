@@ -11,12 +11,11 @@ import pytest
 from core import Record, Settings, race
 from core.backends.base import MAX_K, MAX_WIDTH, Feed
 from core.backends.selfcheck import branches_hold, prefill_resumes_anywhere
-from core.decoding.answer import Answer
 from core.decoding.tree import Node
 from core.engine.request import Request
 from core.models.costs import Costs
 from core.racing import metrics
-from tests.toy import EOS, ToyModel, blend, decode, random_logits, reciting, serve, toy_pair
+from tests.toy import EOS, ToyModel, answer_to, blend, decode, random_logits, reciting, serve, toy_pair
 
 
 class RandomTrees:
@@ -92,7 +91,7 @@ def test_trees_in_a_batch_share_the_private_blocks_and_leak_no_block(tiny_pair, 
     prompts = {"x" * chance.randrange(1, 70) + str(n): Settings(**any_settings(chance, n)) for n in range(6)}
     plain = [decode(tiny_pair, list(text.encode()), False, **each.model_dump())[0] for text, each in prompts.items()]
     guess_random_trees(monkeypatch, {tuple(each.token_ids[: each.prompt_length]): each.token_ids for each in plain})
-    answers = [Answer.to(tiny_pair, text, settings) for text, settings in prompts.items()]
+    answers = [answer_to(tiny_pair, text, settings) for text, settings in prompts.items()]
     serve(*(Request(tiny_pair, answer, "auto") for answer in answers))
     assert [answer.output_ids for answer in answers] == [answer.output_ids for answer in plain]
     assert not tiny_pair.target.pool.tables

@@ -16,7 +16,7 @@ from core.engine.engine import engine_of, forget
 from core.engine.request import Request
 from core.models.tokenizer import Tokenizer
 from tests import tiny_tokenizers
-from tests.toy import ToyModel, assert_no_block_is_held, long_memory, random_logits, wordy_pair
+from tests.toy import ToyModel, answer_to, assert_no_block_is_held, long_memory, random_logits, wordy_pair
 
 
 def foreign_pair(**options):
@@ -29,7 +29,7 @@ def foreign_pair(**options):
 
 def submit(pair, batch, prompt, owner=None, **settings):
     chosen = Settings(**{"max_new_tokens": 10, "drafter": "none"} | settings)
-    batch.waiting.append(Request(pair, Answer.to(pair, prompt, chosen, owner), chosen.drafter))
+    batch.waiting.append(Request(pair, answer_to(pair, prompt, chosen, owner), chosen.drafter))
     return batch.waiting[-1]
 
 
