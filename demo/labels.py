@@ -3,26 +3,20 @@
 from core.errors import Setting, worded
 from demo.flags import as_flag
 
-LABELS = {
-    "baseline": "Baseline",
-    "challenger": "Challenger",
+AS_NAMED = ["baseline", "challenger", "drafter", "prediction", "measure_first"]
+AS_NAMED += ["max_new_tokens", "temperature", "repetition_penalty", "seed"]
+LABELS = {name: name.replace("_", " ").capitalize() for name in AS_NAMED} | {
     "system": "System message",
     "stop": "Stop texts",
-    "seed": "Seed",
-    "max_new_tokens": "Max new tokens",
-    "temperature": "Temperature",
+    "schema": "JSON schema",
     "top_p": "Top-p",
     "top_k": "Top-k (0 is off)",
-    "repetition_penalty": "Repetition penalty",
-    "drafter": "Drafter",
     "k": "K, guesses in a round",
     "shape": "Shape of a round",
     "rule": "Acceptance rule",
     "think": "Thinking",
     "raw": "Raw prompt",
     "exact": "Exact mode",
-    "measure_first": "Measure first",
-    "prediction": "Prediction",
 }
 
 

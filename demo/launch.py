@@ -43,17 +43,13 @@ class Server(ExitStack):
                 place = f"{config.host}, port {config.port or 7860}"
                 raise UserError(f"Can't serve on {place}: it is taken, or reserved. Choose another --port.") from error
             opened.callback(self._uvicorn.servers[0].get_loop().call_soon_threadsafe, self._hang_up)
-            self._go_public(self._page.server_port)
+            if config.share and not on_space():
+                try:
+                    config.public_url = open_tunnel(config, self._page.server_port)
+                except UserError as error:
+                    self.tunnel_problem = str(error)
+            config.public_url = config.public_url or room_url(config.host, self._page.server_port)
             self.push(opened.pop_all())
-
-    def _go_public(self, port: int) -> None:
-        config = self.config
-        if config.share and not on_space():
-            try:
-                config.public_url = open_tunnel(config, port)
-            except UserError as error:
-                self.tunnel_problem = str(error)
-        config.public_url = config.public_url or room_url(config.host, port)
 
     def _hang_up(self) -> None:
         """Uvicorn would wait for open streams, and a watcher's never ends."""

@@ -46,10 +46,20 @@ window.draftrace = {
   togglePrediction() {
     if (document.body.classList.toggle("dr-predicting")) document.querySelector("#dr-prediction textarea").focus();
   },
-  /** What an example brought leaves with its prompt. What a person typed stays. */
-  leaveExample([prompt, prediction], examples) {
-    const prompts = examples.filter((example) => example[1] === prediction).map(([text]) => text);
-    return prompts.length && !prompts.includes(prompt) ? "" : UNCHANGED;
+  /**
+   * What a person typed stays. An example's prediction leaves when its prompt is changed, and its schema when the
+   * prompt's first line is, so that the text below that line can be replaced.
+   */
+  leaveExample([prompt, prediction, schema], examples, usual) {
+    const typing = document.activeElement?.closest("#dr-input"); // and not opening a link or a row
+    const leaves = (name, value, part) => {
+      const prompts = examples.filter((each) => value && each[name] === value).map((each) => part(each.prompt));
+      return typing && prompts.length > 0 && !prompts.includes(part(prompt));
+    };
+    return [
+      leaves("prediction", prediction, (text) => text) ? "" : UNCHANGED,
+      prompt && leaves("schema", schema, (text) => text.split("\n")[0]) ? usual.schema : UNCHANGED,
+    ];
   },
   /** Keep the controls' values that differ from the `usual` ones. Returns the label of Settings. */
   keep(values, usual) {

@@ -13,10 +13,10 @@ import segno
 from typer import Argument, Option
 
 from core import Record, Settings, UserError
+from core.decoding.schema import json_rule
 from core.errors import Message
 from core.models.spec import AUTO_DRAFT, PRESETS, PairSpec, choose_models
 from core.models.store.hub import DownloadError
-from core.models.store.prepare import inspect_model
 from core.progress import Progress
 from core.prompts import Prompt
 from core.racing.contenders import Duel
@@ -26,6 +26,7 @@ from demo.cli.race import print_race
 from demo.server.config import Config, Limits
 from demo.server.network import on_space
 from demo.server.worker import Status, load_for
+from demo.ui.conversation import brought_by
 from demo.view import wording
 from demo.view.standalone import export_html
 
@@ -94,7 +95,8 @@ def read_examples(file: Path | None, field: str | None, limits: Limits, settings
         raise UserError(f"{file.name} has {len(examples):,} prompts, and the page takes {MOST_EXAMPLES}. Keep fewer.")
     for example in examples:
         try:
-            limits.check(example.messages, {"prediction": example.prediction}, settings)
+            if schema := limits.check(example.messages, brought_by(example), settings)[1].schema:
+                json_rule(schema)
         except UserError as error:
             raise UserError(f"{file.name}, {example.place}: ", error.message) from None
     return examples
@@ -152,6 +154,8 @@ def read_record(file: Path, limit: int = LIMITS.upload_bytes) -> Record:
 
 def _offered(name: str, spec: PairSpec) -> PairSpec:
     """A mistyped model is refused now, and not when the presenter switches to it."""
+    from core.models.store.prepare import inspect_model  # slow to import
+
     target, plus, draft = name.partition("+")
     models = choose_models(None, target, draft or None) if plus else choose_models(name, None, None)
     for model in (each for each in models if plus and each and each != AUTO_DRAFT):

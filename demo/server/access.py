@@ -43,10 +43,6 @@ class Access:
     def is_logged_in(self, cookies: Mapping[str, str]) -> bool:
         return not self.config.auth or any(self._login_file(each).exists() for each in _values(cookies, LOGIN_COOKIE))
 
-    def may_watch(self, request: Request) -> bool:
-        token = request.query_params.get("token", "")
-        return self.is_logged_in(request.cookies) or same_secret(token, self.config.token("watch"))
-
     def admit_presenter(self, request: Request) -> Response:
         """Swap the secret for a cookie, so that it doesn't stay in an address bar on a projector."""
         if not same_secret(request.query_params["presenter"], self.config.presenter_secret):

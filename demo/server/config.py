@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 import os
 import secrets
 from collections.abc import Mapping
@@ -20,9 +21,13 @@ from demo.view.wording import count
 KEY_ROUNDS = 100_000  # a watch link is public, and mustn't make the password cheap to guess
 
 
+def schema_text(schema: object) -> str:
+    return "" if schema is None else json.dumps(schema, ensure_ascii=False)
+
+
 @dataclass(frozen=True)
 class Limits:
-    prompt_characters: int = 8000  # of a conversation, with its system message and stop texts; and of a prediction
+    prompt_characters: int = 8000  # of a whole conversation; and, each apart, of a prediction and a schema
     new_tokens: int = 1024
     request_bytes: int = 128_000
     upload_bytes: int = 8 * 2**20  # which Gradio, refusing a file, calls 8.0 Mb
@@ -35,12 +40,10 @@ class Limits:
         settings = self.settings(values, defaults)
         sent = as_messages(prompt, settings.system, settings.raw)
         characters = sum(len(message.content) for message in sent) + sum(map(len, settings.stop))
-        alone = len(sent) == 1 and not settings.stop
-        whole = "The prompt" if alone else "The conversation, with its system message and stop texts,"
-        for what, size in {whole: characters, "The prediction": len(settings.prediction)}.items():
-            if size > (most := self.prompt_characters):
-                advice = "Shorten it, or start a new one." if what == whole and not alone else "Shorten it."
-                raise UserError(f"{what} has {size:,} characters, and this server takes {most:,}. {advice}")
+        if len(sent) == 1 and not settings.stop:
+            self._check_length("The prompt", characters)
+        whole = "The conversation, with its system message and stop texts,"
+        self._check_length(whole, characters, "Shorten it, or start a new one.")
         return as_messages(prompt, may_be_blank=settings.raw), settings
 
     def settings(self, values: Mapping[str, Any], defaults: Settings) -> Settings:
@@ -49,7 +52,15 @@ class Limits:
         if settings.max_new_tokens > self.new_tokens:
             most = count(self.new_tokens, "new token")
             raise UserError(f"This server generates at most {most}. Lower ", Setting("max_new_tokens"), ".")
+        if settings.prompt_logprobs is not None:  # costly, and a record has no place for them
+            raise UserError("A race doesn't score its prompt. Leave out ", Setting("prompt_logprobs"), ".")
+        self._check_length("The prediction", len(settings.prediction))
+        self._check_length("The schema", len(schema_text(settings.schema)))
         return settings
+
+    def _check_length(self, what: str, size: int, advice: str = "Shorten it.") -> None:
+        if size > (most := self.prompt_characters):
+            raise UserError(f"{what} has {size:,} characters, and this server takes {most:,}. {advice}")
 
 
 @dataclass

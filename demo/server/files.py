@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gradio_client.utils import strip_invalid_filename_characters
+from gradio_client.utils import is_file_obj, strip_invalid_filename_characters
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
@@ -59,7 +59,7 @@ class Files:
         """
 
         def check_file(fields: dict[str, Any]) -> dict[str, Any]:
-            if "path" not in fields:
+            if not is_file_obj(fields):  # a schema may have a property called path
                 return fields
             if not self.holds(fields["path"]):
                 raise UserError(f"{GONE} This server takes no files or URLs but its own uploads.")

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core import UserError
 from demo import assets
+from demo.server.access import same_secret
 from demo.server.asgi import read_at_most, refusal
 from demo.server.files import too_large
 from demo.server.jobs import BusyError
@@ -75,12 +76,13 @@ class Gate:
             return refusal(404, "There is no such page. Check the link, or scan the QR code again.", request)
         if path == "/watch/":  # the page's own addresses are relative
             return RedirectResponse(f"../watch?{request.url.query}".rstrip("?"), 308)
+        logged_in = access.is_logged_in(request.cookies)
         if WATCH.fullmatch(path):
             lacking = "This link lacks its token, or has an old one. Scan the QR code again."
-            return None if access.may_watch(request) else refusal(401, lacking, request)
+            has_token = same_secret(request.query_params.get("token", ""), self.config.token("watch"))
+            return None if has_token or logged_in else refusal(401, lacking, request)
         if path == "/logout":
             return access.log_out(request)
-        logged_in = access.is_logged_in(request.cookies)
         if not LOGIN_PAGE.fullmatch(path) and not logged_in:
             return refusal(401, "You are not logged in. Reload the page and log in.", request)
         if self.config.watch_only and not access.holds_secret(request.cookies):

@@ -82,7 +82,7 @@ class JobQueue:
                 self._child.send(Stop(at))
             elif job in self._waiting:
                 self._waiting.remove(job)
-                job.fail("cancelled", job.problem or "Stopped before it began.")
+                job.tell("cancelled", job.problem or "Stopped before it began.")
 
     def forget(self, owner: str) -> None:
         """Stop this owner's races, and drop their KV cache. A race that isn't on air yet never will be."""
@@ -128,8 +128,7 @@ class JobQueue:
             return
         with self._lock:
             self._closed.set()
-            self._kill("The server is shutting down.")
-            self._fail_waiting(lambda _: "The server is shutting down.")
+            self._kill("The server is shutting down.", waiting_too=True)
             self._lock.notify()
         self._supervisor.join(30)
         self._announcer.shutdown(wait=False, cancel_futures=True)
@@ -153,17 +152,13 @@ class JobQueue:
         self._child = Child(partial(serve, self._load))
         self._killed, self._silence, self._silence_limit = False, 0.0, SILENT_LOADING_SECONDS
 
-    def _kill(self, why: str) -> None:
+    def _kill(self, why: str, waiting_too: bool = False) -> None:
         self._killed = True
         self._child.kill()
-        if self._running:
-            self._running.fail("error", why)
-        self._running = None
-
-    def _fail_waiting(self, why: Callable[[Visit], str]) -> None:
-        while self._waiting:
-            job = self._waiting.pop()
-            job.fail("error", why(job.visit))
+        for job in self._jobs():
+            if waiting_too or job is self._running:
+                job.tell("error", self.status_for(job.visit) if self.status.state == "failed" else why)
+        self._running, self._waiting = None, [job for job in self._waiting if not job.done]
 
     def _set(self, status: Status) -> None:
         with self._lock:
@@ -217,9 +212,8 @@ class JobQueue:
                 self._give_up(Message(f"While loading, the worker process {how}. ", advice))
 
     def _give_up(self, why: str) -> None:
-        self._kill(why)
         self._set(Status("failed", why))
-        self._fail_waiting(self.status_for)
+        self._kill(why, waiting_too=True)
 
     def _enforce_timeouts(self) -> None:
         while not self._closed.wait(TICK_SECONDS):

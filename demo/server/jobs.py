@@ -132,13 +132,10 @@ class Job:
         return self
 
     def tell(self, kind: str, message: str) -> None:
-        """Say why the job won't run to its end."""
+        """Say why the job won't run to its end. Anything but a notice ends it."""
         self.problem = message
         self.events.append(message_event(kind, message))
-
-    def fail(self, kind: str, message: str) -> None:
-        self.tell(kind, message)
-        self.done = True
+        self.done = kind != "notice"
 
 
 def encode(event: Event) -> str:

@@ -17,17 +17,13 @@ def on_space() -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    try:
+    with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return host == "localhost"
 
 
 def is_everywhere(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return False
+    return host in ("0.0.0.0", "::")
 
 
 def in_url(host: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import gradio as gr
 from gradio.events import api
+from gradio_client.utils import is_file_obj, traverse
 
 from core import UserError
 from demo.server import job_queue
@@ -32,8 +33,9 @@ def add_race_endpoint(service: RaceService) -> None:
         """Race two ways of decoding on a prompt or a list of messages, and return the record."""
         visit = service.visit(request)
         try:
-            job = Job(visit, service.request(visit, prompt, settings or {}, baseline, challenger, streamed=False))
-            service.queue.submit(job)
+            asked = service.request(visit, prompt, settings or {}, baseline, challenger, streamed=False)
+            traverse(asked.settings.schema, _refuse_file, is_file_obj)
+            service.queue.submit(job := Job(visit, asked))
         except UserError as error:
             raise gr.Error(str(error), print_exception=False) from None
         try:
@@ -49,6 +51,11 @@ def add_race_endpoint(service: RaceService) -> None:
         yield record
 
     api(race, api_name="race")
+
+
+def _refuse_file(_: object) -> None:
+    """The record holds the schema, and Gradio would serve or fetch whatever looks like a file in it."""
+    raise UserError('Gradio takes an object with a text under "path" for a file. Remove that from the schema.')
 
 
 class GradioQueue:

@@ -9,14 +9,11 @@ from demo.view.events import end_event, replay_events
 from demo.view.standalone import export_html
 
 
-def ending(record: Record, until: float | None = None) -> Done:
+def ending(record: Record | str, until: float | None = None) -> Done:
     """The models run ahead of the display, so a stopped race is cut at the clock that its viewer had seen."""
+    record = Record.model_validate_json(record) if isinstance(record, str) else record
     record = record if until is None else record.until(until)
     return Done([encode(end_event(record, until))], record.to_json())
-
-
-def cut_record(record_json: str, until: float) -> Done:
-    return ending(Record.model_validate_json(record_json), until)
 
 
 def open_record(content: str | bytes) -> Done:

@@ -121,7 +121,7 @@ class RaceService:
         while not job.done:
             await asyncio.sleep(POLL_SECONDS / 5)
         if until is not None and job.queued and job.record_json and "until" not in (job.end or {}):
-            cut = partial(records.cut_record, job.record_json, until)
+            cut = partial(records.ending, job.record_json, until)
             # The presenter's own race is quick to cut, and the file worker might have yet to start.
             job.finish(await (asyncio.to_thread(cut) if job.visit.presenter else self.offload(job.visit, cut)))
 

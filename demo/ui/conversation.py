@@ -8,7 +8,10 @@ from urllib.parse import urlencode
 from core import Settings, UserError
 from core.conversation import Message, as_messages
 from core.decoding.settings import escape_stop, unescape_stop
+from core.prompts import Prompt
+from demo.api import fields
 from demo.labels import LABELS
+from demo.server.config import schema_text
 from demo.server.jobs import RaceRequest
 
 Values = dict[str, Any]  # by the name of a control, as the controls hold them
@@ -22,7 +25,14 @@ def values_of(request: RaceRequest) -> Values:
     settings = request.settings
     values = {name: getattr(request if name in CHOICES else settings, name) for name in LABELS}
     texts = {"k": str(settings.k), "system": settings.system or "", "stop": "\n".join(map(escape_stop, settings.stop))}
+    texts["schema"] = schema_text(settings.schema)
     return values | texts | {"repetition_penalty": str(settings.repetition_penalty or "")}
+
+
+def brought_by(example: Prompt) -> Values:
+    """The settings that come with an example."""
+    schema = fields.settings_of(example.request).get("schema")
+    return {"prediction": example.prediction} | ({} if schema is None else {"schema": schema_text(schema)})
 
 
 def settings_of(values: Values) -> Values:
@@ -59,19 +69,19 @@ def before_follow_up(request: RaceRequest, answer: str) -> tuple[Message, ...]:
 
 def link_to(request: RaceRequest, page: str) -> str:
     earlier, prompt, begun = split(request)
-    fields = {name: str(value).lower() if type(value) is bool else value for name, value in values_of(request).items()}
+    query = {name: str(value).lower() if type(value) is bool else value for name, value in values_of(request).items()}
     if earlier:
-        fields["earlier"] = json.dumps([message.model_dump() for message in earlier], ensure_ascii=False)
-    text = urlencode({"prompt": prompt} | fields)
+        query["earlier"] = json.dumps([message.model_dump() for message in earlier], ensure_ascii=False)
+    text = urlencode({"prompt": prompt} | query)
     if begun or len(text) > LONGEST_LINK:
         what = "the start of an answer" if begun else "so long a conversation"
         raise UserError(f"A link can't hold {what}. Share the file from Download JSON or Export HTML instead.")
     return f"{page}{'?' if len(page + text) < LONGEST_QUERY else '#'}{text}"  # a fragment never passes a proxy
 
 
-def messages_of_link(fields: Mapping[str, str]) -> tuple[Message, ...]:
+def messages_of_link(query: Mapping[str, str]) -> tuple[Message, ...]:
     try:
-        last = Message(role="user", content=fields.get("prompt", ""))
-        return as_messages([*json.loads(fields.get("earlier", "[]")), last], may_be_blank=True)
+        last = Message(role="user", content=query.get("prompt", ""))
+        return as_messages([*json.loads(query.get("earlier", "[]")), last], may_be_blank=True)
     except (ValueError, TypeError, RecursionError, UserError):
         raise UserError("This link's earlier turns are damaged, or cut short. Copy all of it again.") from None

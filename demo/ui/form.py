@@ -12,7 +12,7 @@ from core.prompts import Prompt
 from demo.labels import LABELS
 from demo.server.config import Config
 from demo.server.jobs import Job, RaceRequest
-from demo.ui.conversation import Values, split, values_of
+from demo.ui.conversation import Values, brought_by, split, values_of
 from demo.ui.parts import QUICK, Updates, markup, paragraph, problem
 from demo.ui.settings import SettingsPanel
 
@@ -40,9 +40,11 @@ class Form:
         self.parts = [*self.turn, *self.settings.parts]
         self.offers = [self.earlier, self.new, self.follow, self.run]
 
-        brought = json.dumps([[each.text, each.prediction] for each in examples if each.prediction])
-        leaving = f"(...turn) => draftrace.leaveExample(turn, {brought})"
-        self.prompt.change(None, [self.prompt, self.prediction], self.prediction, js=leaving)
+        self._brought = [{"prompt": each.text} | brought_by(each) for each in examples]
+        special = [each for each in self._brought if each["prediction"] or "schema" in each]
+        leaving = f"(...turn) => draftrace.leaveExample(turn, ...{json.dumps([special, self.settings.defaults])})"
+        extras = [self.prediction, self.controls["schema"]]
+        self.prompt.change(None, [self.prompt, *extras], extras, js=leaving, **QUICK)
 
     def remember(self, arrival: gr.events.Dependency) -> None:
         """The tab keeps what the controls hold over a reload. Settings counts its changes, which folding would hide."""
@@ -55,6 +57,13 @@ class Form:
     def read(self, inputs: Updates) -> Values:
         return {name: inputs[control] for name, control in self.controls.items() if control is not self.prompt}
 
+    def show_example(self, example: Prompt, inputs: Updates) -> Updates:
+        """Another example's schema leaves, and a person's own stays."""
+        values = {"prompt": example.text} | brought_by(example)
+        if inputs[self.controls["schema"]] in (each.get("schema") for each in self._brought):
+            values.setdefault("schema", self.settings.defaults["schema"])
+        return {self.controls[name]: value for name, value in values.items()}
+
     def show_turn(self, request: RaceRequest | None) -> Updates:
         prompt, prediction = (split(request)[1], request.settings.prediction) if request else ("", "")
         return {self.prompt: prompt, self.prediction: prediction, self.notice: ""}
@@ -63,7 +72,9 @@ class Form:
         """All of its conversation. The boxes are left for the next turn if it has gone past the first."""
         if not job.turn:
             return {}
-        values, warning = self.settings.usable(values_of(job.turn), "file")
+        usual = self.settings.config.defaults
+        unusual = {name: value for name, value in job.turn.settings if value != getattr(usual, name)}
+        values, warning = self.settings.usable(unusual | values_of(job.turn), "file")
         moved_on = split(job.turn)[0] and not job.is_empty
         shown = self.settings.show(values) | self.show_turn(None if moved_on else job.turn)
         return shown | {self.notice: problem(warning if self._can_race else "")}

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 import gradio as gr
 
-from core import Settings, UserError
+from core import UserError
 from core.conversation import Message
 from core.prompts import NO_GROUP, Prompt
 from demo import assets
@@ -23,7 +23,7 @@ from demo.ui.tour import tour_buttons
 from demo.view.captions import shortened
 from demo.view.wording import count, times
 
-EXAMPLE_BUTTONS = 6  # with more, a list has them all
+EXAMPLE_BUTTONS = 6  # for an operator's examples. With more, a list has them all.
 RELOADED = "Your last race ended before it had an answer, so its prompt is back in the box. Press Enter to send it."
 
 
@@ -32,23 +32,24 @@ class RaceTab:
         self.service, self.player, self.history = service, player, service.history
         self.examples = named_examples(service.config.examples)
 
+        shown = EXAMPLE_BUTTONS if service.config.examples else len(self.examples)
         self.form = form = Form(service.config, self.examples.values())
         with gr.Row(elem_id="dr-choices"):
             with gr.Row(elem_id="dr-examples", elem_classes="dr-buttons", visible=bool(service.config.pairs)):
-                buttons = {name: small_button(name) for name in list(self.examples)[:EXAMPLE_BUTTONS]}
+                buttons = {name: small_button(name) for name in list(self.examples)[:shown]}
                 self.more = gr.Dropdown(
                     list(self.examples),
                     value=None,
                     label="All examples",
                     interactive=True,
-                    visible=len(self.examples) > EXAMPLE_BUTTONS,
+                    visible=len(self.examples) > shown,
                     elem_id="dr-more-examples",
                 )
                 predict = small_button("Prediction", "dr-predict")
             tour_buttons(service, player)
         player.render()
 
-        inputs, outputs = {player, *form.controls.values()}, [player, *form.turn]
+        inputs, outputs = {player, *form.controls.values()}, [player, *form.turn, form.controls["schema"]]
         form.run.click(explaining(player, self.run), inputs, outputs, **QUICK)
         form.follow.click(explaining(player, self.follow_up), inputs, outputs, **QUICK)
         form.prompt.submit(explaining(player, self.submit), inputs, outputs, **QUICK)
@@ -102,7 +103,7 @@ class RaceTab:
         async def race_example(inputs: Updates, request: gr.Request) -> Updates:
             if not (example := self.examples.get(name or str(inputs[self.more]))):  # the list was emptied again
                 return {self.player: gr.skip()}
-            brought = {self.form.prompt: example.text, self.form.prediction: example.prediction}
+            brought = self.form.show_example(example, inputs)
             return brought | self._race(inputs | brought, request, *example.messages[:-1])
 
         return race_example
@@ -144,7 +145,8 @@ class RaceTab:
             messages = messages_of_link(fields)
         except UserError as error:
             messages, warning = (), str(error)
-        asked = RaceRequest(messages, Settings.parse(**settings_of(values)), *(values[name] for name in CHOICES))
+        settings = self.service.config.limits.settings(settings_of(values), self.service.config.defaults)
+        asked = RaceRequest(messages, settings, *(values[name] for name in CHOICES))
         self.history.add(Job(visit, asked, is_turn=True).finish(Done()))
         return warning
 

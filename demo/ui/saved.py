@@ -86,7 +86,7 @@ class SavedRaces:
     async def open(self, upload: Any, request: gr.Request) -> Updates:
         service, visit = self.service, self.service.visit(request)
         try:
-            content = service.files.read(Path(upload["path"] if isinstance(upload, dict) else ""))
+            content = service.files.read(Path(str(isinstance(upload, dict) and upload.get("path"))))
             job = Job(visit, is_turn=True).finish(await service.offload(visit, partial(records.open_record, content)))
         except UserError as error:
             return {self.outcome: problem(error)}

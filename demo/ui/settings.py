@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from core import UserError
+from core import Settings, UserError
 from core.backends.base import MAX_K
 from core.racing.contenders import CONTENDERS
 from core.settings import PAPER, PAPER_TEMPERATURE, drafter_names
@@ -15,6 +15,7 @@ from demo.ui.conversation import CHOICES, Values, settings_of, values_of
 from demo.ui.parts import QUICK, Updates, markup, paragraph, small_button
 
 PLAIN: dict[type, Values] = {gr.Dropdown: {"filterable": False}, gr.Slider: {"buttons": []}}
+WITHOUT_CONTROL = Settings.model_fields.keys() - LABELS.keys() - {"logprobs"}  # which changes no text
 PAPER_LABELS = "Paper setting", "Undo the paper setting"
 
 
@@ -28,10 +29,8 @@ class SettingsPanel:
         self.controls: dict[str, Any] = {}
 
         def add(name: str, kind: Any, *choices: Any, **options: Any) -> None:
-            options |= PLAIN.get(kind, {})
-            self.controls[name] = kind(
-                *choices, value=self.defaults[name], label=LABELS[name], interactive=True, **options
-            )
+            options |= PLAIN.get(kind, {}) | {"label": LABELS[name], "interactive": True}
+            self.controls[name] = kind(*choices, value=self.defaults[name], **options)
 
         with gr.Accordion("Settings", open=False, elem_id="dr-settings", visible=bool(config.pairs)) as self.fold:
             with gr.Row():
@@ -40,6 +39,7 @@ class SettingsPanel:
             with gr.Row():
                 add("system", gr.Textbox, max_lines=4, scale=3)
                 add("stop", gr.Textbox, placeholder="One a line; \\n is a line break", lines=2)
+                add("schema", gr.Textbox, placeholder="The answer will satisfy it", lines=2, max_lines=4, scale=3)
                 add("seed", gr.Number)
             with gr.Row():
                 add("max_new_tokens", gr.Slider, 1, max(2, limits.new_tokens), step=1)
@@ -77,7 +77,7 @@ class SettingsPanel:
 
     def usable(self, given: Values, source: str) -> tuple[Values, str]:
         """A value for every control, from a link or a file where this server can use it, and a warning of the rest."""
-        values, refused = dict(self.defaults), []
+        values, refused = dict(self.defaults), [name for name in given if name in WITHOUT_CONTROL]
         for name in filter(given.__contains__, LABELS):
             try:
                 values[name] = self._from_text(name, str(given[name]))

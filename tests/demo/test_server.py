@@ -165,6 +165,13 @@ def test_an_experiment_can_be_stopped(server):
         ("x" * 5000, {}, "more than the 4 kB"),
         ("x", {"max_new_tokens": 4001}, "at most 4,000"),
         ("x", {"prediction": "y" * 101}, "prediction has 101 characters"),
+        ("x", {"schema": {"description": "y" * 100}}, "schema has 119 characters"),
+        ("x", {"schema": "[1]"}, "schema must be"),
+        ("x", {"schema": {"$ref": "other.json"}}, "nothing is fetched"),
+        ("x", {"schema": '{"const": {"path": "app.py", "meta": {"_type": "gradio.FileData"}}}'}, "for a file"),
+        ("x", {"prompt_logprobs": 20}, "Leave out prompt_logprobs"),
+        ("x", {"logit_bias": {"1": 101}}, "logit_bias must be"),
+        ("x", {"logit_bias": {"99999": 1}}, "logit_bias"),
         ("x", {"seed": None}, "seed must be"),
         ([], {}, "conversation is empty"),
         ([{"role": "robot", "content": "x"}], {}, "urn 1"),
@@ -207,6 +214,19 @@ def test_gradio_client_gets_the_record_under_the_same_limits(server):
         with pytest.raises(AppError, match="101 characters"):
             client.predict("x" * 101, api_name="/race")
         assert list(client.view_api(return_format="dict")["named_endpoints"]) == ["/race"]
+
+
+def test_a_schema_may_have_a_property_called_path(visit):
+    schema = {"properties": {"path": {"enum": ["a", "b"]}}, "required": ["path"]}
+    record = visit().call("x", {"schema": schema})
+    assert record["settings"]["schema"] == schema and record["identical"]
+    assert json.loads(record["speculative"]["text"])["path"] in ("a", "b")
+
+
+def test_a_files_settings_that_have_no_control_are_named(visit):
+    visitor, settings = visit(), Settings(min_p=0.1, logprobs=2)
+    visitor.open_file(made_up_record().model_copy(update={"settings": settings}).to_json())
+    assert "file&#x27;s min_p, and" in visitor.props["dr-notice"]["value"]
 
 
 def test_four_calls_of_one_client_give_four_records_and_an_interrupted_call_says_so(server, visit):
