@@ -37,13 +37,14 @@ def summarize(trials: list[Trial], duel: Duel = USUAL_DUEL, target: ModelInfo | 
     done, groups = [trial for trial in trials if not trial.is_repeat], dict.fromkeys(t.prompt.group for t in trials)
     overall = _figures(trials) | {"throughput": _throughput(done)}
     names = _lane_names(duel, [lane.target or target for race in _comparison(done).races[:1] for lane in race])
+    speed = _judge_speed(_comparison(done), duel == USUAL_DUEL, *names)
     return {
         **duel._asdict(),
         "lanes": names,
         "overall": overall,
         "groups": {name: _figures([trial for trial in trials if trial.prompt.group == name]) for name in groups},
         "trials": list(map(_brief, done)),
-        "conclusion": _judge_speed(_comparison(done), duel == USUAL_DUEL, *names) + _judge_accuracy(overall),
+        "conclusion": speed + (_judge_accuracy(overall) if "divergence" in overall else ""),
     }
 
 
@@ -84,8 +85,6 @@ def _judge_speed(result: Comparison, usual: bool, baseline: str, challenger: str
 
 
 def _judge_accuracy(figures: dict[str, Any]) -> str:
-    if "divergence" not in figures:
-        return ""
     return (
         " They differ in accuracy too. Along the baseline's text, the challenger has the same top token at "
         f"{figures['same_top_token']:.1%} of positions, with a mean KL divergence of {figures['divergence']:.2g}, and "
@@ -96,9 +95,6 @@ def _judge_accuracy(figures: dict[str, Any]) -> str:
 def _figures(everything: list[Trial]) -> dict[str, Any]:
     result = _comparison(done := [trial for trial in everything if not trial.is_repeat])
     plain, speculative = [trial.baseline for trial in done], result.lanes
-    rounds = [step for lane in speculative for step in lane.rounds]
-    in_python = sum(metrics.time_spent(lane)["the rest"] for lane in speculative)
-    working = in_python + sum(step.target_seconds + step.draft_seconds for step in rounds)
     figures = {
         "prompts": len(done),
         "identical": sum(trial.identical for trial in done),
@@ -113,8 +109,6 @@ def _figures(everything: list[Trial]) -> dict[str, Any]:
         "tokens_per_pass": metrics.tokens_per_pass(speculative),
         "draft_cost": metrics.draft_cost(plain, speculative),
         "verify_cost": metrics.verify_cost(plain, speculative),
-        # Among other requests, the rest of a clock is mostly waiting for them.
-        "python_share": None if any(trial.sent for trial in done) else metrics.ratio(in_python, working),
         "peak_memory_bytes": max((trial.peak_memory for trial in done), default=None),
     }
     if scores := [trial.scored for trial in done if trial.scored]:

@@ -50,7 +50,12 @@ def distill(
     _check_enough(len(prompts))
     if not 0 < minutes < 1e6:
         raise UserError(Setting("minutes"), f" must be above 0, not {minutes:g}.")
-    source = _trainable(spec, layers)
+    if spec.draft is None:
+        raise UserError("There is no draft to teach. Give one with ", Setting("draft"), ".")
+    source = original(spec.draft)
+    depth = source.config.get("num_hidden_layers") or source.config.get("n_layer") or 0
+    if layers is not None and not 1 <= layers <= depth:
+        raise UserError(Setting("layers"), f" must be from 1 to {depth}, the draft's depth, not {layers}.")
     recipe = {  # its keys are stored, and so are fixed
         "prompts": digest([prompt.text for prompt in prompts]),
         "turns": digest([[stored(prompt), prompt.follow_ups] for prompt in prompts]),
@@ -108,16 +113,6 @@ def _check_enough(count: int) -> None:
             f"Distilling needs at least {MIN_PROMPTS} different prompts that fit the context, and there are {count}. "
             "Add more: 50 or more work well."
         )
-
-
-def _trainable(spec: PairSpec, layers: int | None) -> Source:
-    if spec.draft is None:
-        raise UserError("There is no draft to teach. Give one with ", Setting("draft"), ".")
-    source = original(spec.draft)
-    depth = source.config.get("num_hidden_layers") or source.config.get("n_layer") or 0
-    if layers is not None and not 1 <= layers <= depth:
-        raise UserError(Setting("layers"), f" must be from 1 to {depth}, the draft's depth, not {layers}.")
-    return source
 
 
 def _answer(

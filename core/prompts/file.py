@@ -47,7 +47,7 @@ class PromptFile:
 
         With `every_row`, a row that is skipped or faulty stays among the prompts, with its `problem`.
         """
-        reader = Reader(field)
+        reader = Reader(field, every_row)
         try:
             rows, saved_as = _rows(_unpacked(content), name, reader)
             rows = list(islice(rows, MAX_ROWS + 1))  # counted before the slower work on each

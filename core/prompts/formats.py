@@ -199,8 +199,7 @@ def as_written(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: as_written(each) for name, each in (value.written if isinstance(value, Named) else value.items())}
     if isinstance(value, Cell):
-        with suppress(ValueError):
-            return as_written(json.loads(value))
+        with suppress(ValueError):  # a decimal comma counts only where it can't be one between thousands
+            return json.loads(re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", value.strip()))
         return str(value)
-    is_whole = isinstance(value, float) and value.is_integer()  # a column with gaps holds its whole numbers so
-    return list(map(as_written, value)) if isinstance(value, list) else int(value) if is_whole else value
+    return list(map(as_written, value)) if isinstance(value, list) else value

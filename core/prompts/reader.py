@@ -23,7 +23,9 @@ BLANK = "without a prompt"
 
 
 class Reader:
-    def __init__(self, field: str | None) -> None:
+    def __init__(self, field: str | None, every_row: bool) -> None:
+        # Only answers take a row's own settings, but an example in the page has its schema.
+        self._decoding = names.DECODING if every_row else {"response_format": "response_format"}
         self.errors: list[FileError] = []
         self.chosen = [field_name(name) for name in (field or "").split(",") if name.strip()]
         self.dropped_answers = False
@@ -81,9 +83,11 @@ class Reader:
     def _request(self, fields: list[Field]) -> dict[str, Any]:
         request = {}
         for field in fields:
-            name = names.DECODING.get(re.sub(r"^generation_?config\.", "", field.name))
+            name = self._decoding.get(re.sub(r"^generation_?config\.", "", field.name))
             if name and field.value not in (None, "") and field.value == field.value:  # pandas writes a gap as NaN
                 self.carried[field.path] = None
+                if name.startswith("max") and re.search(r"\d[.,]\d{3}", str(field.value)):
+                    raise UserError(f"{field.path} is {field.value!s:.20}. Write it in digits alone.")
                 is_text = name == "stop" and isinstance(field.value, str) and not field.value.startswith("[")
                 request[name] = str(field.value) if is_text else as_written(_value(field))
         return request

@@ -1,5 +1,11 @@
-"""The `run` command: answers, with no race."""
+"""The `run` command: answers, with no race.
 
+Each line of its output begins with its row's id, and a digest of all that decides its answer. So the file itself tells
+which rows are done, and whether it belongs to this job at all.
+"""
+
+import hashlib
+import json
 import sys
 from contextlib import closing
 from dataclasses import asdict
@@ -7,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from click import get_current_context
+from filelock import lock_descriptor
 from typer import Argument, Exit
 
 from core import Settings, UserError, stream
@@ -18,7 +25,6 @@ from core.progress import Progress
 from core.prompts import Prompt, PromptFile
 from demo.api.fields import settings_of
 from demo.cli import options, terminal
-from demo.cli.answers import AnswerFile, line_head
 from demo.cli.options import FieldFlag, OutputOption, PromptOption, with_flags
 from demo.flags import as_flag
 
@@ -59,7 +65,7 @@ def _answer_prompt(spec: PairSpec, prompt: str, settings: dict[str, Any]) -> Non
 def _answer_file(spec: PairSpec, file: PromptFile, settings: dict[str, Any], out: Path) -> None:
     terminal.err.print(terminal.plain(file.note), soft_wrap=True)
     rows, job = file.prompts, [spec.target, spec.precision, settings]
-    heads = [line_head(row, number, job) for number, row in enumerate(rows, 1)]
+    heads = [_line_head(row, number, job) for number, row in enumerate(rows, 1)]
     if repeated := len(heads) - len({str(head["id"]) for head in heads}):
         terminal.warn(f"{repeated:,} rows repeat an earlier row's id. Each still gets a line, in the file's order.")
     with closing(AnswerFile(out, heads)) as answers, terminal.showing_progress() as report:
@@ -92,3 +98,52 @@ def _answer_row(callers: Callers, row: Prompt, settings: dict[str, Any]) -> dict
     except UserError as error:
         return {"error": worded(error, lambda each: each.name if each.name in row.request else as_flag(each))}
     return turns[0] | ({"follow_ups": turns[1:]} if row.follow_ups else {})
+
+
+def _line_head(row: Prompt, number: int, job: object) -> dict[str, Any]:
+    turns = [(turn.role, turn.content) for turn in row.messages]
+    described = json.dumps([row.id, number, turns, row.follow_ups, sorted(row.request.items()), job], default=str)
+    return {"id": number if row.id is None else row.id, "digest": hashlib.sha256(described.encode()).hexdigest()[:12]}
+
+
+class AnswerFile:
+    def __init__(self, file: Path, heads: list[dict[str, Any]]) -> None:
+        """Open and lock the file. It stays as it is unless it is empty, or holds lines with these heads."""
+        self._file, self.failed = file, dict[str, bool]()  # by digest, for each row that has a line
+        if file.exists() and not file.is_file():
+            raise UserError(f"{file} is no ordinary file. Give --out one such as answers.jsonl.")
+        with terminal.writing(file):
+            self._stream = file.open("a+b", buffering=0)
+        self.close = self._stream.close
+        try:
+            if not lock_descriptor(self._stream.fileno(), blocking=False):
+                raise UserError(f"Another run is writing to {file}. Wait for it, or choose another --out.")
+            self._resume(heads)
+        except BaseException:
+            self.close()
+            raise
+
+    def add(self, line: dict[str, Any]) -> None:
+        content = json.dumps(line).encode() + b"\n"
+        with terminal.writing(self._file):
+            while content:  # a disk that fills takes a part, and refuses the rest
+                content = content[self._stream.write(content) :]
+        self.failed[line["digest"]] = "error" in line
+
+    def _resume(self, heads: list[dict[str, Any]]) -> None:
+        foreign = UserError(
+            f"{self._file} holds something other than answers to these prompts, by this model and with these settings. "
+            "Repeat the command that wrote it, or choose another --out."
+        )
+        self._stream.seek(0)
+        *whole, cut_short = self._stream.readall().split(b"\n")
+        try:
+            self.failed = {line["digest"]: "error" in line for line in map(json.loads, filter(bytes.strip, whole))}
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise foreign from None
+        # A kill can leave half a line. If that is all there is, it must begin as our first line does.
+        opening = json.dumps(heads[0]).encode()[:-1]
+        is_ours = self.failed or opening.startswith(cut_short[: len(opening)])
+        if not is_ours or self.failed.keys() - {head["digest"] for head in heads}:
+            raise foreign
+        self._stream.truncate(self._stream.tell() - len(cut_short))

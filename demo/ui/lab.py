@@ -13,7 +13,7 @@ from core import Settings
 from core.bench.conditions import Flags
 from core.bench.lab import EXPERIMENTS, answer_lengths
 from core.bench.study import Result
-from core.errors import Setting, UserError, worded
+from core.errors import UserError, worded
 from core.prompts import PromptFile
 from demo import assets
 from demo.flags import as_flag
@@ -236,13 +236,5 @@ def _whole(value: Any, label: str, least: int, most: int | None = None) -> int:
 
 
 def _worded(said: str | Exception) -> str:
-    """Settings are called by the Lab's controls. The rest are flags, which it then explains."""
-    flags = []
-
-    def word(setting: Setting) -> str:
-        if setting.name in CONTROLS:
-            return CONTROLS[setting.name].format(setting.value or "").strip()
-        flags.append(setting)
-        return as_flag(setting)
-
-    return worded(said, word) + " (Flags go on the command line that starts Draftrace.)" * bool(flags)
+    """Settings are called by the Lab's controls. Any other is the operator's, and is named by its flag."""
+    return worded(said, lambda each: CONTROLS.get(each.name, "").format(each.value or "").strip() or as_flag(each))

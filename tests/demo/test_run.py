@@ -9,7 +9,6 @@ import pytest
 
 from core import generate
 from demo.cli import run, terminal
-from demo.cli.answers import AnswerFile
 from tests.cli import draftrace
 from tests.serving import ROOT, wait_until
 from tests.toy import assert_no_block_is_held, wordy_pair
@@ -81,6 +80,12 @@ def test_a_tables_cells_are_read_as_settings_and_a_gap_leaves_the_flag(out):
         ("007", alone("One", max_new_tokens=2)),
         ("008", alone("Two")),
     ]
+
+
+def test_a_decimal_comma_is_read_and_a_mark_between_thousands_is_refused(out):
+    answer(out, "prompt;max_tokens;temperature\nOne;4;1,5\nTwo;1.000;0\n", name="in.csv")
+    read, refused = lines(out)
+    assert read["text"] == alone("One", max_new_tokens=4, temperature=1.5) and "digits alone" in refused["error"]
 
 
 def test_a_rows_schema_keeps_its_spelling_and_goes_before_the_flags(out):
@@ -185,7 +190,7 @@ def test_any_other_file_is_left_as_it_is(out, content):
 
 
 def test_a_second_run_on_the_same_output_is_refused(out):
-    first = AnswerFile(out, [{"id": 1, "digest": "x"}])
+    first = run.AnswerFile(out, [{"id": 1, "digest": "x"}])
     assert "Another run is writing" in answer(out, numbered(2)).err
     first.close()
     assert answer(out, numbered(2)).code == 0

@@ -23,8 +23,8 @@ from core.prompts import Prompt
 from core.racing import metrics
 from core.racing.steps import Lane
 
-WITH_DRAFT = {f"draft, K {k}": {"num_assistant_tokens": k} for k in (1, 2, 3, 5)}
-WITH_DRAFT_BY_CONFIDENCE = {"draft, confidence 0.4": {"assistant_confidence_threshold": 0.4}}
+WITH_DRAFT: dict[str, Any] = {f"draft, K {k}": {"num_assistant_tokens": k} for k in (1, 2, 3, 5)}
+WITH_DRAFT |= {"draft, confidence 0.4": {"assistant_confidence_threshold": 0.4}}
 WITH_LOOKUP = {f"lookup, K {k}": {"num_assistant_tokens": k, "max_ngram_size": 3} for k in (3, 5)}
 
 
@@ -106,13 +106,10 @@ class GenAI:
     def __init__(self, terms: Terms, report: Report) -> None:
         self._models = models = GenAIModels(terms, report)
         properties = models.fastest_properties()
-        modes: list[tuple[dict[str, Any], dict[str, Any]]] = [
-            ({}, {"plain": {}}),
-            ({"prompt_lookup": True}, WITH_LOOKUP),
-        ]
+        modes: list[tuple[Any, Any]] = [({}, {"plain": {}}), ({"prompt_lookup": True}, WITH_LOOKUP)]
         if "draft" in models.folders:
             draft = genai.draft_model(models.folders["draft"], terms.setup.device, **properties)
-            modes.append(({"draft_model": draft}, WITH_DRAFT | WITH_DRAFT_BY_CONFIDENCE))
+            modes.append(({"draft_model": draft}, WITH_DRAFT))
         self._runs: dict[str, tuple[genai.LLMPipeline, dict[str, Any]]] = {}
         for mode, configurations in modes:
             report(Progress("Loading OpenVINO GenAI"))

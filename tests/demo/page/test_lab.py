@@ -1,5 +1,7 @@
 """The Lab tab, and the report that it gives."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -72,7 +74,7 @@ def test_the_lab_keeps_its_file_and_its_last_result_and_speaks_of_its_own_contro
 
 
 @pytest.mark.slow
-def test_the_lab_advises_its_own_controls_and_explains_a_flag(page, server):
+def test_the_lab_gives_advice_and_denies_none_of_its_controls(page, server):
     open_lab(page, server.config.presenter_link(server.url))
     page.get_by_label("drafts:").check()
     page.get_by_label("Prompts to use").fill("2")
@@ -81,11 +83,10 @@ def test_the_lab_advises_its_own_controls_and_explains_a_flag(page, server):
     result = page.locator("#dr-lab-result")
     expect(result).to_contain_text("drafts: 2 prompts")
     expect(result).not_to_contain_text("has no control")
-    conclusion = page.locator(".dr-conclusion").inner_text()
-    assert ("--draft" in conclusion) == ("Flags go on the command line" in conclusion)
+    expect(page.locator(".dr-conclusion")).to_have_text(re.compile(r"(--draft \S+|more prompts\.|decode plainly\.)$"))
 
 
 def test_advice_names_the_labs_controls():
     assert lab._worded(advise({sweep._settings("model", 3): races(2)})).endswith("use: drafter model and K 3")
     unclear = lab._worded(drafts.conclude({"a": races(0.9, 1.3, 1.9), drafts.LOOKUP: races(1, 1, 1)}, "t"))
-    assert "--target t --draft a measured" in unclear and "Use more prompts. (Flags go on" in unclear
+    assert "--target t --draft a measured" in unclear and unclear.endswith("Use more prompts.")
