@@ -1,4 +1,4 @@
-"""Decoders against each other, on the default pair: this checkout's, an earlier one's, and llama.cpp's.
+"""Decoders against each other, on the default pair: this checkout's, an earlier one's, llama.cpp's and GenAI's.
 
     git worktree add ../earlier COMMIT
     python -m scripts.against PROMPTS --earlier ../earlier --decoders default,earlier
@@ -19,6 +19,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
@@ -37,7 +38,13 @@ DECODERS = {  # the keywords of load_pair, and of stream
     "earlier": ({}, {}),
     "earlier-fused": (FUSED, {}),
 }
-REFERENCES = ("plain", "earlier", "llama")  # by how a name begins; the others are compared with each of these
+GENAI = {  # OpenVINO GenAI on our INT8 conversion: how it speculates
+    "genai": {},
+    "genai-draft": {"num_assistant_tokens": 1},
+    "genai-draft-3": {"num_assistant_tokens": 3},
+    "genai-lookup": {"num_assistant_tokens": 3, "max_ngram_size": 3},
+}
+REFERENCES = ("plain", "earlier", "llama", "genai")  # by how a name begins; the others are compared with each of these
 
 
 def serve(name, pair_name):
@@ -62,8 +69,49 @@ def serve(name, pair_name):
         print(json.dumps(state | {"tokens": pieces.result and len(pieces.result.token_ids)}), flush=True)
 
 
-class Checkout:
-    """One of Draftrace's decoders."""
+def serve_genai(name, pair_name):
+    """In a child that loads none of our models. It can't be paused, so each slice of time is a whole answer."""
+    import numpy as np
+    import openvino as ov
+    import openvino_genai as genai
+
+    from core import Settings, machine
+    from core.bench.peers import Terms
+    from core.bench.peers.genai import GenAIModels, GenAIStreamer
+    from core.models.spec import PairSpec, choose_models
+    from core.models.store.prepare import prepare_pair
+    from core.progress import silent
+
+    spec = PairSpec(*choose_models(pair_name, None, None), check_memory=False)
+    prepared = prepare_pair(spec, silent)
+    setup = SimpleNamespace(device="CPU", threads=machine.usable_threads(), target=spec)
+    terms = Terms(spec, setup, Settings(repetition_penalty=1), prepared.target.stop_tokens, memory=0)
+    models, tokenizer = GenAIModels(terms, silent), prepared.tokenizer.pretrained
+    properties = models.fastest_properties()
+    mode = {"prompt_lookup": True} if "lookup" in name else {}
+    if "draft" in name:
+        mode = {"draft_model": genai.draft_model(models.folders["draft"], "CPU", **properties)}
+    pipeline = models.pipeline(properties, scheduler_config=models.scheduler, **mode)
+
+    def generate(request):
+        assert "schema" not in request, "GenAI is given no schema here"
+        streamer, began = GenAIStreamer(), time.perf_counter()
+        turns = [{"role": "user", "content": request["prompt"]}]
+        tokens = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        config = models.generation(max_new_tokens=request["max_new_tokens"], **GENAI[name])
+        result = pipeline.generate(ov.Tensor(np.array([tokens], np.int64)), config, streamer)
+        clocks = [clock - began for clock in streamer.clocks]
+        state = {"text": tokenizer.decode(result.tokens[0], skip_special_tokens=True), "tokens": len(clocks)}
+        return state | {"first": clocks[0], "at_first": clocks.count(clocks[0]), "clock": clocks[-1], "ended": True}
+
+    generate({"prompt": "Count to ten.", "max_new_tokens": 8})  # a warm-up
+    print(json.dumps(terms.notes[-1]), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(generate(json.loads(line))), flush=True)
+
+
+class Child:
+    """One of Draftrace's decoders, or of GenAI's."""
 
     def __init__(self, name, given):
         env = {"PYTHONPATH": str(ROOT)}
@@ -89,7 +137,7 @@ def start(stack, given):
 
     decoders = {}
     for name in given.decoders.split(","):
-        decoders[name] = stack.enter_context(closing((Checkout if name in DECODERS else LlamaServer)(name, given)))
+        decoders[name] = stack.enter_context(closing((Child if name in DECODERS | GENAI else LlamaServer)(name, given)))
         print(f"{name}: {decoders[name].about}", flush=True)
     return decoders
 
@@ -155,7 +203,7 @@ def options(about, decoders, tokens):
     from scripts.llama_cpp import MODES
 
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--decoders", default=decoders, help=f"some of {', '.join([*DECODERS, *MODES])}")
+    parser.add_argument("--decoders", default=decoders, help=f"some of {', '.join([*DECODERS, *GENAI, *MODES])}")
     parser.add_argument("--pair", default="default")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--max-new-tokens", type=int, default=tokens)
@@ -189,4 +237,7 @@ def main():
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()
+    if sys.argv[1:2] == ["--serve"]:
+        (serve_genai if sys.argv[2] in GENAI else serve)(*sys.argv[2:])
+    else:
+        main()

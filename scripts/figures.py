@@ -11,7 +11,6 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -20,14 +19,7 @@ import numpy as np
 import psutil
 
 from core import Record, generate, load_pair, race, stream
-from core.backends.openvino.graph import read_paged
-from core.backends.openvino.openvino_core import runtime_properties
-from core.backends.openvino.paged import PagedModel
-from core.backends.selfcheck import divergence
-from core.backends.uncached import read_afresh
 from core.models import costs
-from core.models.store.prepare import prepare_pair
-from core.progress import silent
 from core.prompts import read_prompts
 from core.racing import metrics
 from demo.assets import ASSETS
@@ -56,18 +48,6 @@ def context(pair):
         )
 
 
-def accuracy(pair):
-    """The target's KL divergence from the same weights with unquantized activations, over its own answers."""
-    properties = runtime_properties("int8", pair.setup.threads) | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    folder = prepare_pair(replace(pair.spec, draft=None), silent).target.folder
-    reference, moved = PagedModel(read_paged(folder), properties, 512), []
-    for prompt in read_prompts(ASSETS / "prompts.jsonl")[:6]:
-        answer = race(pair, prompt.text, max_new_tokens=32).speculative.token_ids
-        text = pair.encode(prompt.text, raw=False) + answer[:-1]
-        moved += list(divergence(*(read_afresh(model, text, len(answer)) for model in (reference, pair.target))))
-    print(f"KL divergence: mean {np.mean(moved):.4f} over {len(moved)} tokens")
-
-
 def conversation(pair):
     """Three turns about a page of this manual. Each follow-up is raced with the earlier turns kept, and afresh."""
     manual = pair.tokenizer.encode((ROOT / "docs/architecture.md").read_text("utf-8"))
@@ -86,8 +66,8 @@ def conversation(pair):
 
 
 def draft_pass(pair):
-    """Against the time that two threads take only to add up the same weights, in turns."""
-    halves = [np.array_split(linear.tiles.reshape(-1).view(np.int64), 2) for linear in pair.draft._stored.weights[:5]]
+    """Against the time that two threads take only to add up the same weights, interleaved."""
+    halves = [np.array_split(linear.tiles.reshape(-1).view(np.int64), 2) for linear in pair.draft._weights[:5]]
     add_up, seconds = numba.njit(lambda part: part.sum(), nogil=True), defaultdict(list)
     with ThreadPoolExecutor(2) as threads, closing(pair.draft.open(128)) as sequence:
         costs._seconds(sequence, 0, costs.SHORT, is_prompt=True)
@@ -147,7 +127,7 @@ def churn(pair):
 
 
 def browser():
-    """How much Chromium slows the lanes from the same cores, against races that nobody draws. They take turns."""
+    """How much Chromium slows the lanes from the same cores, against races that nobody draws. They alternate."""
     races = {"browser": [], "no browser": []}
 
     def drawn(prompt):
@@ -193,7 +173,7 @@ def smoothness():
 if __name__ == "__main__":
     loaded = None
     for figure in (globals()[name] for name in sys.argv[1:]):
-        if figure in (context, accuracy, conversation, draft_pass, prefix, callers, churn):
+        if figure in (context, conversation, draft_pass, prefix, callers, churn):
             figure(loaded := loaded or load_pair(os.environ.get("DRAFTRACE_PAIR")))
         else:
             figure()
