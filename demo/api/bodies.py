@@ -24,7 +24,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "min_tokens": (0,),
 }
-NEUTRAL_IN_A_COMPLETION = NEUTRAL | {"tools": ([],), "tool_choice": ("none", "auto")}
+NEUTRAL_IN_A_COMPLETION: dict[str, tuple[Any, ...]] = NEUTRAL | {"tools": ([],), "tool_choice": ("none", "auto")}
 # No value of these changes the answer. One model is served, whatever name a tool has built in.
 IGNORED = {"model", "metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options"}
 # Requests share a prefix cache only if they agree in all that tells callers apart. `cache_salt` is vLLM's.
@@ -83,9 +83,10 @@ class Body(BaseModel):
 
     def streams(self, pair: Pair) -> list[Stream]:
         """One for each choice. This only tokenizes: nothing more is computed until they are read."""
-        first, prompts = self.options.get("seed"), self.prompt or [self.messages]
-        seeds = [{"seed": None if first is None else (first + number) % SEEDS} for number in range(self.n)]
-        return [stream(pair, prompt, **self.options | seed) for prompt in prompts for seed in seeds]
+        prompts: list[Any] = self.prompt or [self.messages]
+        first = (options := dict(self.options)).pop("seed", None)
+        seeds = [None if first is None else (first + number) % SEEDS for number in range(self.n)]
+        return [stream(pair, prompt, seed=seed, **options) for prompt in prompts for seed in seeds]
 
 
 def _given_fields(content: bytes, is_chat: bool) -> dict[str, Any]:

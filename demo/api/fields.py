@@ -17,7 +17,7 @@ def _predicted_text(prediction: Any) -> str:
 
 def _schema(response_format: Any) -> Any:
     match response_format:
-        case {"type": "json_schema", "json_schema": {**named}} | ({"type": "json_object"} as named):
+        case {"type": "json_schema", "json_schema": dict(named)} | ({"type": "json_object"} as named):
             return {"type": "object"} if named.get("schema") is None else named["schema"]
     if response_format not in ({"type": "text"}, {}):
         raise ValueError
