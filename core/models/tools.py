@@ -36,13 +36,13 @@ FORMATS = (
 )
 # For any other template, we describe the tools ourselves. This is the format that SmolLM2 was trained on.
 GENERAL = CallFormat("", "<tool_call>", "[", ", ", "]</tool_call>")
-GENERAL_PROMPT = """You can call these functions:
+# Of the wordings tried on SmolLM2-1.7B, others made it repeat a call after its result, or copy the result's tags.
+GENERAL_PROMPT = """You have access to the following tools:
 <tools>{tools}</tools>
 
-To call functions, reply with only this:
+When a tool can help with the user's request, call it in exactly this format, with no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
-Their results come back in <tool_response> tags. Once you have what you need, or if no function helps, \
-answer in plain text."""
+When you are given a tool's result, use it to answer the user in a sentence. If no tool is needed, just answer."""
 
 
 class Tools(NamedTuple):
