@@ -154,11 +154,10 @@ class Chances:
         """
         assert self._model
         settings = self._answer.settings
-        penalized = penalize(logits, text, settings.repetition_penalty)
-        suggested = {guess.token: _chance(guess) for guess in free}
-        scores = penalized[tokens] + agreement(tokens, suggested)
+        penalized = penalize(logits, text, settings.repetition_penalty)[tokens]
+        scores = penalized + agreement(tokens, {guess.token: _chance(guess) for guess in free})
         if settings.temperature:
-            allowed = filtered(penalized[tokens], settings).tokens
+            allowed = filtered(penalized, settings).tokens
             tokens, scores = tokens[allowed], scores[allowed]
             scores += settings.temperature * gumbel_noise(settings.seed, len(text), tokens)
         chances = softmax(scores, FITTED.draft_temperature)

@@ -61,7 +61,6 @@ class ForeignDraft(DraftModel):
         sizes = pair.target.vocabulary, pair.draft.vocabulary
         self._tokenizer = pair.draft_tokenizer
         self._bridge = _bridge(pair.tokenizer, pair.draft_tokenizer, pair.stop_tokens, sizes)
-        self._has_template = bool(pair.tokenizer.pretrained.chat_template)
         super().__init__(pair, answer)
 
     @classmethod
@@ -70,7 +69,7 @@ class ForeignDraft(DraftModel):
 
     def _prompt(self) -> list[int]:
         # Where the target continues the text, so must the draft.
-        messages, raw = self.answer.prompt.messages, self.answer.settings.raw or not self._has_template
+        messages, raw = self.answer.prompt.messages, not self.pair.tokenizer.is_chat(self.answer.settings.raw)
         try:
             own = self._tokenizer.encode_conversation(messages, raw, False) if messages else []
         except UserError:  # its template refuses what the target's took
