@@ -76,11 +76,7 @@ DOTS = {  # fastest first
 }
 DOT = next(dot for dot in DOTS.values() if dot.features <= cpu.compiled_features())
 SWEEP_ROWS = DOT.rows
-
-
-def run_length(bits: int) -> int:
-    """In chunks, on this CPU. Sums of 32 bits last for a whole slab."""
-    return RUN[bits] if DOT.is_narrow else SLAB
+RUN_HERE = RUN if DOT.is_narrow else dict.fromkeys(RUN, SLAB)  # sums of 32 bits last for a whole slab
 
 
 @jit.jit
@@ -119,8 +115,8 @@ def sweep(builder: Builder, rows: int, bits: int | None, *arguments: Any) -> Non
     held = [[cgutils.alloca_once(builder, kind) for _ in places] for _ in range(rows)]
     cursor, share = cgutils.alloca_once_value(builder, ahead), builder.udiv(builder.add(share, I64(1)), I64(groups))
     with (
-        cgutils.for_range_slice(builder, I64(0), I64(HALF_STEP), I64(HALF_STEP // groups)) as (group, _),
         cgutils.for_range_slice(builder, I64(0), chunks, run) as (first, _),
+        cgutils.for_range_slice(builder, I64(0), I64(HALF_STEP), I64(HALF_STEP // groups)) as (group, _),
     ):
         # 1. Start a run's sums.
         for row, registers in enumerate(held):

@@ -50,10 +50,7 @@ def share(team: Team, tasks: int) -> Iterator[int]:
     spins = 0
     while _read(team.shared, DONE) < end:
         spins += 1
-        if spins < SPINS:
-            _pause()
-        else:
-            _sleep()
+        _wait(spins)
 
 
 def run_together(threads: int, function: Callable[..., None], *arguments: Any) -> None:
@@ -103,13 +100,10 @@ def _increment_from(builder: Builder, counts: Any, index: ir.Value, old: ir.Valu
 
 
 @emitted(types.void)
-def _pause(builder: Builder) -> None:
+def _wait(builder: Builder, spins: ir.Value) -> None:
+    with builder.if_then(builder.icmp_signed(">=", spins, I64(SPINS))):
+        call(builder, "draftrace_nap", I32, I32(NAP_MICROSECONDS))
     if binding.get_process_triple().startswith("x86_64"):
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     else:
         call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))
-
-
-@emitted(types.void)
-def _sleep(builder: Builder) -> None:
-    call(builder, "draftrace_nap", I32, I32(NAP_MICROSECONDS))

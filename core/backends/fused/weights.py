@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from core.backends.base import UnsupportedError
 from core.backends.fused.arrays import Linear, Weights
-from core.backends.fused.dot import CHUNK, STEP, STEPS, TILE, run_length
+from core.backends.fused.dot import CHUNK, RUN_HERE, STEP, STEPS, TILE
 from core.backends.fused.rounding import Quantizer
 from core.backends.llama import Checkpoint, Tensor, linears, multiplier
 from core.backends.quantization import Floats
@@ -115,7 +115,7 @@ def load(folder: Path) -> Weights:
     for name in LINEARS:
         tiles, scales, biases, factors = (mapped(f"{name}-{each}") for each in LINEAR_ARRAYS)
         block = math.gcd(factors.shape[1], 128) if version == 1 else factors.shape[1]
-        fields[name] = Linear(tiles, scales, biases, factors, block, run_length(8 if tiles.shape[-2] == TILE else 4))
+        fields[name] = Linear(tiles, scales, biases, factors, block, RUN_HERE[8 if tiles.shape[-2] == TILE else 4])
     weights = Weights(**fields)
     _check_shapes(weights)
     return weights

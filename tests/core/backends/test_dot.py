@@ -75,7 +75,13 @@ def assert_exact(monkeypatch, chosen):
             x[:3] = np.array([np.ones(INPUTS), -np.ones(INPUTS), np.arange(INPUTS) % CHUNK < 2])[:rows]
             weights, sums = weights_at_the_limits(x, bits, chance), np.full((ROWS, TILE), 7, np.int32)
             records = np.zeros((2, rows, RECORD), np.int8)
-            product(x.astype(np.float32), records, sums[:rows], tiled(weights, bits)[0], dot.run_length(bits))
+            product(
+                x.astype(np.float32),
+                records,
+                sums[:rows],
+                tiled(weights, bits)[0],
+                RUN[bits] if chosen.is_narrow else SLAB,
+            )
             integers = decoded(records, INPUTS)
             assert half_norms(weights, RUN[bits]).max() <= WEIGHT_NORM[bits]
             assert half_norms(integers).max() <= INPUT_NORM and pair_sums(integers).max() <= INPUT_PAIR
