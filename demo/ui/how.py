@@ -9,7 +9,6 @@ import plotly.graph_objects as go
 from core.backends.base import MAX_K
 from core.racing import metrics
 from demo import assets
-from demo.server.jobs import Job
 from demo.server.records import shipped
 from demo.server.service import RaceService
 from demo.ui.parts import QUICK, Updates, markup, paragraph, small_button
@@ -57,33 +56,27 @@ def how_tab(tab: gr.Tab, service: RaceService, player: gr.HTML) -> None:
     opened = gr.State(False)  # until then, drawing the charts would only take CPU from the lanes
     kept = gr.BrowserState({}, storage_key="draftrace-how", secret="draftrace")  # the sliders, and their race
 
-    def drawn(values: dict[str, Any], last: Job | None) -> Updates:
-        values = {name: clamped(values.get(name, slider.value), slider) for name, slider in sliders.items()}
+    def draw(stored: object, request: gr.Request, slid: bool = False) -> Updates:
+        """The sliders stay where they were left, until a new race moves them to its own figures."""
+        values, last = as_dict(stored), next(iter(service.history.rows(service.visit(request))), None)
         mark = last.end["mark"] if last and last.end else None
-        return {chart: expected(**values, last=mark), kept: values | {"race": last and last.id}}
-
-    def last_race(request: gr.Request) -> Job | None:
-        return next(iter(service.history.rows(service.visit(request))), None)
+        if mark and last and last.id != values.get("race") and not slid:
+            values = mark
+        values = {name: clamped(values.get(name, slider.value), slider) for name, slider in sliders.items()}
+        moved: Updates = {} if slid else {slider: values[name] for name, slider in sliders.items()}
+        return moved | {chart: expected(**values, last=mark), kept: values | {"race": last and last.id}}
 
     async def slide(inputs: Updates, request: gr.Request) -> Updates:
-        return drawn({name: inputs[slider] for name, slider in sliders.items()}, last_race(request))
-
-    def set_sliders(stored: object, last: Job | None) -> Updates:
-        """They stay where they were left, until a new race moves them to its own figures."""
-        values = as_dict(stored)
-        if last and last.id != values.get("race") and last.end and (mark := last.end["mark"]):
-            values = mark
-        shown = drawn(values, last)
-        return shown | {slider: shown[kept][name] for name, slider in sliders.items()}
+        return draw({name: inputs[slider] for name, slider in sliders.items()}, request, slid=True)
 
     async def open_tab(stored: object, request: gr.Request) -> Updates:
         costs, said = pass_costs(service)
         timed = gr.Plot(pass_times(costs) if costs else None, visible=bool(costs))
         fixed = {passes: timed, measured: paragraph(said, "dr-aside"), acceptance: acceptance_rule(), opened: True}
-        return set_sliders(stored, last_race(request)) | fixed
+        return draw(stored, request) | fixed
 
     async def follow_race(is_open: bool, stored: object, request: gr.Request) -> Any:
-        return set_sliders(stored, last_race(request)) if is_open else gr.skip()
+        return draw(stored, request) if is_open else gr.skip()
 
     async def play_loss(request: gr.Request) -> Updates:
         job = await service.play(service.visit(request), shipped(tour.LOSS.file))

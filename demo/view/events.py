@@ -94,16 +94,15 @@ def lane_labels(record: Record) -> list[str]:
 
 def lane_table(record: Record) -> list[list[str]]:
     def column(lane: Lane) -> dict[str, str]:
-        gaps, setup = metrics.gaps(lane), record.setup
-        draft_per_token = setup.draft.cache_bytes_per_token if setup.draft else 0
-        cache = metrics.cache_bytes(lane, setup.target.cache_bytes_per_token, draft_per_token)
+        ran_on = lane.target or record.setup.target, lane.draft or record.setup.draft
+        cache = metrics.cache_bytes(lane, *(model.cache_bytes_per_token if model else 0 for model in ran_on))
         cpu = metrics.ratio(sum(step.cpu_seconds for step in lane.steps), len(lane.token_ids))
         return {
             "Tokens": f"{len(lane.token_ids):,}",
             "Passes of the target": f"{lane.target_passes:,}",
             "Time to first token": wording.number(metrics.first_token_seconds(lane), 2, "s"),
             "Mean time per token": _against_budget(metrics.ratio(1, metrics.decode_rate([lane]))),
-            "Longest gap": _against_budget(max(gaps, default=None)),
+            "Longest gap": _against_budget(max(metrics.gaps(lane), default=None)),
             "CPU-seconds per token": wording.number(cpu, 3),
             "KV cache memory": size_text(cache) if cache >= 1e6 else f"{cache / 1e3:.0f} kB",
         }

@@ -5,7 +5,7 @@ guess `p` is token `p + 1`, and it gave none on the children of a guess that it 
 """
 
 from core.models.setup import Setup
-from core.racing.steps import Step, Token
+from core.racing.steps import Step
 from core.settings import Settings
 from demo.view.wording import capital, count, drafter, listed, percent, quoted
 
@@ -63,11 +63,14 @@ def walk(step: Step, setup: Setup) -> list[str]:
     branches = step.branches
     shape = f", as a tree with {branches} branches" if branches > 1 else ""
     apart = " Each guess attends only to its own branch." if branches > 1 else ""
+    ending = "The answer ends here."
+    for own in step.tokens[step.kept :]:
+        ending = f"The target adds {quoted(own.text) if own.text else 'a token with no text'} as a {own.origin}."
     return [
         f"{capital(by)} proposed {count(guessed, 'token')}{shape}.",
         f"One forward pass of the target takes the last token and {count(guessed, 'guess')}, and predicts the token "
         f"after each.{apart}",
-        f"{step.kept} of {guessed} kept. {_own_token(step.tokens[step.kept :])}",
+        f"{step.kept} of {guessed} kept. {ending}",
         _rollback(guessed - step.kept, branches, setup),
     ]
 
@@ -81,10 +84,3 @@ def _rollback(dropped: int, branches: int, setup: Setup) -> str:
     if branches > 1:
         return f"{drop}. The kept branch stays, and the other branches' slots are reused."
     return f"{drop} by lowering their length. Nothing is copied."
-
-
-def _own_token(own: list[Token]) -> str:
-    if not own:
-        return "The answer ends here."
-    text = quoted(own[0].text) if own[0].text else "a token with no text"
-    return f"The target adds {text} as a {'bonus' if own[0].origin == 'bonus' else 'correction'}."

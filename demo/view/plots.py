@@ -42,12 +42,15 @@ def live_charts() -> dict[str, Any]:
             go.Scatter(mode="lines", line={"color": LANE_COLOURS[1], "width": 3, "shape": challenger_shape}),
         ]
 
+    # `meta` says whose guesses a trace counts.
+    guesses = [go.Bar(meta=name, name=label, marker_color=f"var(--dr-{name})") for name, label in DRAFTER_NAMES.items()]
+    guesses.append(go.Bar(meta="rejected", name="rejected", marker_color="var(--dr-line)"))
     # An axis reaches 10 at least, or a race's first steps would fill the chart.
     axis = {"automargin": False, "ticklabelstandoff": 3, "rangemode": "tozero", "autorangeoptions": {"include": 10}}
     tight = {"margin": {"l": 34, "r": 14, "t": 24, "b": 20, "autoexpand": False}, "xaxis": axis, "yaxis": axis}
     charts = {
         "progress": figure(lanes("hv"), "", "", xaxis_ticksuffix=" s", **tight),
-        "rounds": figure(_kept_and_rejected(), "", "", barmode="stack", **tight),
+        "rounds": figure(guesses, "", "", barmode="stack", **tight),
         "passes": figure(lanes("linear"), "", "", xaxis_tickprefix="token ", yaxis_ticksuffix=" ms", **tight),
     }
     charts["progress"].update_xaxes(autorangeoptions_include=1)
@@ -65,12 +68,6 @@ def mark(record: Record) -> dict[str, float] | None:
     k, draft_cost = levels / len(lane.rounds), sum(step.draft_seconds for step in lane.rounds) / levels / unit
     costs = {"draft_cost": draft_cost, "row_cost": (verify_cost - 1) / k}
     return costs | {"alpha": metrics.alpha([lane]) or 0, "k": k, "batch": 1, "speedup": record.decode_speedup}
-
-
-def _kept_and_rejected() -> list[go.Bar]:
-    """`meta` says whose guesses a trace counts."""
-    kept = (go.Bar(meta=name, name=label, marker_color=f"var(--dr-{name})") for name, label in DRAFTER_NAMES.items())
-    return [*kept, go.Bar(meta="rejected", name="rejected", marker_color="var(--dr-line)")]
 
 
 def acceptance_by_depth(record: Record) -> go.Figure:

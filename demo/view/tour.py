@@ -80,6 +80,14 @@ LESSONS = (
         "One wrong guess wastes all that follow it. So we draft a tree with second choices, sized to what pays on "
         "this machine. The draft model also gets faster kernels.",
     ),
+    Lesson(
+        "fused",
+        "5. Fused kernels",
+        ("Target on OpenVINO", "Target on fused kernels"),
+        "The fused pass",
+        "A general runtime runs a forward pass as hundreds of separate operations. Our fused pass compiles the whole "
+        "target into one function for this CPU, which is faster but rounds differently, so the text can change.",
+    ),
 )
 LOSS = Lesson(
     "loss",
@@ -97,14 +105,11 @@ def recording(lesson: Lesson) -> Record:
 
 
 def lesson_of(record: Record) -> Lesson | None:
-    raced = _what_was_raced(record)
-    return next((lesson for lesson in (*LESSONS, LOSS) if _what_was_raced(recording(lesson)) == raced), None)
+    def raced(race: Record) -> tuple[object, ...]:
+        settings = race.settings.model_dump(exclude={"max_new_tokens", "repetition_penalty"})  # the server's or model's
+        return race.messages, settings, [(x.contender, backend(x.target or race.setup.target)) for x in race.lanes]
 
-
-def _what_was_raced(record: Record) -> tuple[object, ...]:
-    settings = record.settings.model_dump(exclude={"max_new_tokens", "repetition_penalty"})  # the server's, the model's
-    lanes = [(lane.contender, backend(lane.target or record.setup.target)) for lane in record.lanes]
-    return record.messages, lanes, settings
+    return next((lesson for lesson in (*LESSONS, LOSS) if raced(recording(lesson)) == raced(record)), None)
 
 
 def suits(lesson: Lesson, setup: Setup) -> bool:

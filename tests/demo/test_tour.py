@@ -1,11 +1,14 @@
 """What the tour says of its races, and how they are recorded."""
 
 import json
+from itertools import pairwise
 from unittest import mock
 
 import pytest
 
+from core import Record
 from core.prompts import read_prompts
+from core.racing import accuracy
 from demo import assets
 from demo.ui.how import pass_costs
 from demo.view import plots, tour
@@ -22,6 +25,23 @@ def test_a_recording_is_a_whole_race_of_the_default_pair_on_the_tours_prompt(les
     assert (tour.lesson_of(record), record.prompt, record.stopped) == (lesson, tour.recording(CACHE).prompt, False)
     assert record.setup.target.name == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     assert end_event(record)["verdict"]["headline"].startswith(lesson.subject)
+
+
+def test_each_step_starts_from_the_last_ones_challenger():
+    lanes = [[lane.contender for lane in tour.recording(lesson).lanes] for lesson in tour.LESSONS]
+    assert all(last[1] == step[0] for last, step in pairwise(lanes)) and lanes[-1] == ["speculative", "fused"]
+
+
+def test_quantization_is_scored_when_it_is_recorded_and_its_step_gives_the_cost():
+    lesson, scored = tour.LESSONS[1], accuracy.Accuracy(0.01, 29 / 31, 31)
+    assert tour.recording(lesson).divergence > 0
+    with (
+        mock.patch.object(recordings, "race", return_value=made_up_record()),
+        mock.patch.object(accuracy, "of_lanes", return_value=scored),
+    ):
+        saved = Record.from_json(recordings.record(None, lesson.name, "").to_json())
+    with mock.patch.object(tour, "recording", return_value=saved):
+        assert lesson.idea.endswith("the same first choice as the original for 29 of 31 tokens.")
 
 
 def test_the_losing_race_loses_and_lends_its_reason_to_no_other_settings():
@@ -65,8 +85,9 @@ def test_the_prompt_is_the_benchmarks_median_and_the_page_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("target", "setup", "live"),
     [
+        ({"precision": "int8"}, {"can_fuse": True}, "cache quantization paper ours fused"),
         ({"precision": "int8"}, {}, "cache quantization paper ours"),
-        ({"precision": "int8", "kernels": "fused"}, {}, "cache"),
+        ({"precision": "int8", "kernels": "fused"}, {"can_fuse": True}, "cache"),
         ({"precision": "int8"}, {"came_converted": True}, "paper ours"),
         ({"precision": "fp16"}, {"draft": None}, ""),
     ],

@@ -63,7 +63,7 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
     page, watcher = pages(390, 720), pages(*PHONE)
     watcher.goto(f"{server.url}watch")
     open_app(page, presenting(server))
-    cache, quantization, paper, ours = tour.LESSONS
+    cache, quantization, paper, ours, fused = tour.LESSONS
     click(page, "Take the tour")
     expect_idea(page, cache, "chart")
     page.dblclick("#dr-tour-next")
@@ -98,10 +98,11 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
     go_to(page, "Sum up")
     for each in (page, watcher):
         expect(each.locator(".dr-idea")).to_contain_text("different runs")
-        wait_until(lambda each=each: len(bars(each)) == 4)
+        wait_until(lambda each=each: len(bars(each)) == 5)
         assert bars(each) == [
             *(rates(tour.recording(duel)) for duel in (cache, quantization, paper)),
             rates(live[ours]),
+            rates(tour.recording(fused)),
         ]
     expect(page.locator(".dr-finale")).to_contain_text("Raced here (CPU: toy, 1 thread): step 4, toy-target")
     expect(page.locator("#dr-tour-next")).to_be_disabled()
@@ -118,7 +119,7 @@ def test_on_a_fused_target_a_step_that_would_change_the_kernels_too_plays_its_re
         for url in (server.url, presenting(server)):
             page = open_app(pages(), url)
             click(page, "Take the tour")
-            for lesson in tour.LESSONS[2:4]:
+            for lesson in tour.LESSONS[2:]:
                 go_to(page, lesson.title)
                 race_step(page, lesson, "Recording")
 
@@ -131,7 +132,7 @@ def test_the_recorded_tour_needs_no_server_and_its_labels_keep_apart(pages, tmp_
     for duel in tour.LESSONS:
         expect_idea(page, duel, "racing")
         page.locator("#dr-moves").get_by_text("Next").click()
-    expect(page.locator(".dr-finale .annotation-text")).to_have_count(4)
+    expect(page.locator(".dr-finale .annotation-text")).to_have_count(5)
     assert bars(page) == [rates(tour.recording(duel)) for duel in tour.LESSONS]
     assert not overlapping(page.locator(".dr-finale :is(.annotation-text, .xtick text, .xtitle, figcaption)"))
 
