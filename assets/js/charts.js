@@ -31,6 +31,7 @@ async function draw(node, figure, plotlyUrl) {
   const { data, layout } = JSON.parse(JSON.stringify(figure).replace(/var\((--dr-\w+)\)/g, colour));
   Object.assign(layout, { width: node.offsetWidth, height: node.offsetHeight });
   for (const side of ["l", "t", "b"]) layout.margin[side] *= Math.max(1, size / layout.font.size);
+  if (data.filter(({ showlegend }) => showlegend).length > 3 && node.offsetWidth < 40 * size) layout.margin.t *= 2; // its legend wraps
   layout.font.size = size;
   await plotly.react(node, data, layout, { displayModeBar: false });
 }

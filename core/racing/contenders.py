@@ -42,14 +42,8 @@ CONTENDERS = {
         Contender("plain", "Plain decoding", "one token per forward pass"),
         Contender("no-cache", "Uncached decoding", "recomputes the whole text for every token", cached=False),
         Contender("fp16", "The unquantized model", "one token per forward pass, on FP16 weights", variant="fp16"),
-        Contender("speculative", "Speculative decoding", "drafts ahead, then verifies in one pass", drafts=True),
-        Contender(
-            "fused",
-            "Fused speculative decoding",
-            "drafts and verifies on our fused kernels",
-            drafts=True,
-            variant=FUSED_VARIANT,
-        ),
+        Contender("speculative", "Speculative decoding", "drafts ahead, then verifies", drafts=True),
+        Contender("fused", "Fused speculation", "verifies on our fused pass", drafts=True, variant=FUSED_VARIANT),
         Contender(
             "paper",
             "The paper's method",

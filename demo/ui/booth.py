@@ -8,6 +8,7 @@ from itertools import cycle
 
 import gradio as gr
 
+from demo.ui.conversation import brought_by
 from demo.ui.parts import QUICK, Updates, markup, paragraph
 from demo.ui.player import Cue, cue, explaining
 from demo.ui.race import RaceTab
@@ -38,7 +39,7 @@ def booth(arrival: gr.events.Dependency, done: gr.Button, race: RaceTab) -> None
         if service.status.state in ("loading", "replay"):
             return cue(await service.play(visit, service.recording))
         example = next(examples)
-        return cue(service.race(visit, example.messages, {"prediction": example.prediction}))
+        return cue(service.race(visit, example.messages, brought_by(example)))
 
     async def forget(request: gr.Request) -> None:
         await race.start_over(request)

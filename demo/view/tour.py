@@ -19,7 +19,7 @@ from core.racing import metrics, noise
 from core.racing.record import Record
 from demo import assets
 from demo.view import plots
-from demo.view.wording import backend, hardware, models, number, times
+from demo.view.wording import backend, hardware, number, times
 
 SUM_UP = "Sum up"
 BENCHMARK = "tour/benchmark.json"  # the gain on each of the benchmark's prompts, from which the tour's was chosen
@@ -132,7 +132,7 @@ def headline(lesson: Lesson, record: Record) -> str | None:
     if lesson == LOSS:
         tokens, cost = mean_round(record)
         return f"{said} (a round cost {cost:.1f} plain passes, and gave {tokens:.1f} tokens)"
-    return f"{said} overall (after the first token: {number(before)} → {number(after)} tokens/s)"
+    return f"{said} overall (decoding alone: {number(before)} → {number(after)} tokens/s)"
 
 
 def mean_round(record: Record) -> tuple[float, float]:
@@ -165,7 +165,7 @@ def conclusion(races: list[Record]) -> str:
         for lesson, standing in zip(LESSONS, map(_standing, races), strict=True)
         if standing != "faster"
     ] or ["Every idea won its race."]
-    if len({(_source(race), race.setup.target.name) for race in races}) > 1:
+    if len(set(map(_source, races))) > 1:
         return " ".join([*said, "The steps come from different runs, so compare each only with its own grey bar."])
     if any(_standing(race) == "faster" and _rates(race)[1] <= _rates(last)[1] for last, race in pairwise(races)):
         said.append("Where a winner's bar is no longer than the one above, the machine's pace changed between races.")
@@ -183,7 +183,7 @@ def small_print(races: list[Record]) -> str:
         f"{times(statistics.median(gains.values()))}."
     )
     for source, steps in groupby(enumerate(races, 1), lambda step: _source(step[1])):
-        ran = "; ".join(f"step {step}, {models(race.setup, *race.lanes)}" for step, race in steps)
+        ran = ", ".join(f"step {step} at {_precisions(race)}" for step, race in steps)
         said.append(f"{source}: {ran}.")
     if len(races) == len(LESSONS):
         said.append("For step 3 the paper reports {:.2f}–{:.2f}×, on its own models and machine.".format(*PUBLISHED))
@@ -204,4 +204,9 @@ def _is_recorded(race: Record) -> bool:
 
 
 def _source(race: Record) -> str:
-    return f"{'Recorded' if _is_recorded(race) else 'Raced here'} ({hardware(race.setup)})"
+    target = race.setup.target.name.rsplit("/", 1)[-1]
+    return f"{'Recorded' if _is_recorded(race) else 'Raced here'} with {target} ({hardware(race.setup)})"
+
+
+def _precisions(race: Record) -> str:
+    return " vs ".join(dict.fromkeys((lane.target or race.setup.target).precision.upper() for lane in race.lanes))

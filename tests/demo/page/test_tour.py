@@ -104,7 +104,7 @@ def test_the_tour_keeps_its_idea_on_a_phone_and_sums_up_what_was_last_played(pag
             rates(live[ours]),
             rates(tour.recording(fused)),
         ]
-    expect(page.locator(".dr-finale")).to_contain_text("Raced here (CPU: toy, 1 thread): step 4, toy-target")
+    expect(page.locator(".dr-finale")).to_contain_text("Raced here with toy-target (CPU: toy, 1 thread): step 4")
     expect(page.locator("#dr-tour-next")).to_be_disabled()
     click(page, "Leave the tour")
     expect(page.locator("#dr-run")).to_be_visible()
