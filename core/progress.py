@@ -1,10 +1,7 @@
 """How long work says what it is doing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from tqdm import tqdm
 
 
 @dataclass(frozen=True)
@@ -18,13 +15,6 @@ Report = Callable[[Progress], None]
 
 def silent(_: Progress) -> None:
     """The report for callers that show no progress."""
-
-
-@contextmanager
-def status_line() -> Iterator[Report]:
-    """Show the latest message on stderr, if that is a terminal."""
-    with tqdm(bar_format="{desc}", disable=None, leave=False) as line:
-        yield lambda update: line.set_description_str("".join(filter(str.isprintable, update.message)))
 
 
 def size_text(size: float) -> str:

@@ -124,10 +124,6 @@ def measure(target: LanguageModel, draft: LanguageModel | None) -> Costs:
     return Costs.model_validate({"by_width": by_width, "noise": noise, **typical})
 
 
-def is_reliable(costs: Costs) -> bool:
-    return costs.noise <= NOISY
-
-
 def cheapest_width(target: LanguageModel) -> int:
     """The rows that a plain pass should have. On Ice Lake, OpenVINO takes 5% longer over one than over two."""
     context = min(SHORT, target.max_context // 2)

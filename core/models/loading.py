@@ -5,6 +5,8 @@ import threading
 from dataclasses import replace
 from typing import Any, Literal
 
+from tqdm import tqdm
+
 from core.errors import Setting, UserError
 from core.models import costs
 from core.models.costs import Costs
@@ -12,7 +14,7 @@ from core.models.pair import Pair
 from core.models.setup import Setup
 from core.models.spec import PairSpec, choose_models
 from core.models.store.measurements import remembered
-from core.progress import Progress, Report, status_line
+from core.progress import Progress, Report
 
 # Variants of a pair: with neither model fused, and with a fused target. The others are named by their precision.
 OPENVINO_VARIANT, FUSED_VARIANT = "openvino", "fused"
@@ -34,8 +36,8 @@ def load_pair(
     spec = PairSpec(*choose_models(pair, target, draft), **options)
     if report:
         return load_spec(spec, report)
-    with status_line() as show:
-        return load_spec(spec, show)
+    with tqdm(bar_format="{desc}", disable=None, leave=False) as line:
+        return load_spec(spec, lambda now: line.set_description_str("".join(filter(str.isprintable, now.message))))
 
 
 def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, may_fuse: bool = True) -> Pair:
@@ -67,7 +69,8 @@ def load_spec(spec: PairSpec, report: Report, target_of: Pair | None = None, may
     measured = Costs()  # enough for the variants on OpenVINO, which have a fixed K or no draft
     if may_fuse:
         # Costs choose the widths of passes. Where a width can tip a near tie, new costs would change a seed's text.
-        measured = remembered((key, draft and draft.info), measure, Costs, not is_exact, costs.is_reliable)
+        both = key, draft and draft.info
+        measured = remembered(both, measure, Costs, for_good=not is_exact, keep=lambda new: new.noise <= costs.NOISY)
     if target_of:  # two drafts are compared fairly only if their policies see the same target
         measured = target_of.costs.model_copy(update=measured.model_dump(include=costs.OF_THE_DRAFT))
     setup = Setup(

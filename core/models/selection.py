@@ -101,7 +101,9 @@ class ModelLoader:
         why: str | None = None if choice == "auto" else Message(Setting(setting, choice), " asks for it")
         if self.source.fused:
             yield "fused", "that is the fastest way to run it on a CPU"
-            self._convert()
+            self.report(Progress(self.notes[-1]))  # it failed its checks, so a conversion is needed after all
+            alone = replace(spec, target=self.model.name, precision=self.source.precision, draft=None)
+            self.source = prepare_pair(alone, self.report).target
         elif self.model.prefers_fused(self.source.precision):
             why = self.why_not_fused or "the cache holds its conversion, and no fused weights could be made from that"
             if choice == "fused" or (self.is_target and not self.why_not_fused):
@@ -115,12 +117,6 @@ class ModelLoader:
         if not (stateful := why_stateful(spec)):
             yield "standard", why or "this is an x86-64 CPU, where paged attention makes a rollback free"
         yield "stateful", why or stateful or ""
-
-    def _convert(self) -> None:
-        """The fused pass failed its checks, so OpenVINO's weights are needed after all."""
-        self.report(Progress(self.notes[-1]))
-        alone = replace(self.spec, target=self.model.name, precision=self.source.precision, draft=None)
-        self.source = prepare_pair(alone, self.report).target
 
     def _fused(self) -> LanguageModel:
         from core.backends.fused.model import FusedModel  # Numba takes a second to import

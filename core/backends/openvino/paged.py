@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,7 @@ class PagedModel(LanguageModel):
         logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if len(wanted) < len(logits):
             logits = logits[wanted]
-        return (
-            [logits] if len(feeds) == 1 else np.split(logits, np.cumsum([feed.logits_to_keep for feed in feeds[:-1]]))
-        )
+        return np.split(logits, list(accumulate(feed.logits_to_keep for feed in feeds[:-1])))
 
     def _infer_layout(self, layout: Layout, hinted_width: int, exact: bool) -> Logits:
         rows = len(layout.spans)

@@ -31,7 +31,11 @@ def check_model(source: Source, trust_remote_code: bool) -> None:
     _check_attention(source)
     _check_class(source, trust_remote_code)
     if source.converted:
-        _check_kv_cache(source)
+        if b'variable_id="past_key_values' not in (source.folder / MODEL_FILE).read_bytes():
+            raise UserError(
+                f"{source.name} was exported without a KV cache of its own. Export it again with `optimum-cli export "
+                f"openvino --task {CACHED_TASK}` and without --disable-stateful, or give its transformers original."
+            )
         return
     if isinstance(quantization := config.get("quantization_config"), dict):
         cause = f"{source.name} is already quantized, by {quantization.get('quant_method', 'another tool')}."
@@ -123,14 +127,6 @@ def _check_class(source: Source, trust_remote_code: bool) -> None:
         raise UserError(
             f"{name} is a {heads[0]}, whose code is neither in transformers nor in its auto_map. "
             f'If it is a plain {stock}, put that under "architectures" in its config.json.'
-        )
-
-
-def _check_kv_cache(source: Source) -> None:
-    if b'variable_id="past_key_values' not in (source.folder / MODEL_FILE).read_bytes():
-        raise UserError(
-            f"{source.name} was exported without a KV cache of its own. Export it again with `optimum-cli export "
-            f"openvino --task {CACHED_TASK}` and without --disable-stateful, or give its transformers original."
         )
 
 

@@ -37,10 +37,8 @@ class DownloadError(UserError):
 
 def inspect(name: str) -> Source:
     """A model as it was given. Of one on the Hub, fetch the configuration and tokenizer, and size up the weights."""
-    if folder := local_folder(name):
-        return inspect_folder(name, folder)
     try:
-        return _inspect_online(name)
+        return inspect_folder(name, folder) if (folder := local_folder(name)) else _inspect_online(name)
     except DownloadError as error:
         if source := on_disk(name):
             return source

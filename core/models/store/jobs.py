@@ -79,14 +79,11 @@ def _exit_with(parent_id: int) -> None:
     os._exit(1)
 
 
-def _main(job: str, arguments: str, parent_id: str) -> None:
+if __name__ == "__main__":
+    job, arguments, parent_id = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(parent_id),), daemon=True).start()
     try:
         pkgutil.resolve_name(job)(**json.loads(arguments))
     except UserError as error:
         print(f"\n{error}", flush=True)
         os._exit(REFUSED)  # at once, so that no library has the last word
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -75,7 +75,8 @@ def _streaming_model(config: Any, tensors: dict[str, DiskTensor]) -> Any:
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.forward = partial(_linear, tensors[f"{name}.weight"], module.bias)  # type: ignore[method-assign]
-    model.model.embed_tokens.forward = partial(_embed, tensors[EMBEDDINGS])
+    table = tensors[EMBEDDINGS]
+    model.model.embed_tokens.forward = lambda ids: torch.cat([torch.tensor(table[i : i + 1]) for i in ids[0]])[None]
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     return model
 
@@ -83,10 +84,6 @@ def _streaming_model(config: Any, tensors: dict[str, DiskTensor]) -> Any:
 def _linear(matrix: DiskTensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     parts = [x @ torch.from_numpy(matrix[start : start + ROWS]).T for start in range(0, matrix.shape[0], ROWS)]
     return torch.cat(parts, dim=-1) + (0 if bias is None else bias)
-
-
-def _embed(matrix: DiskTensor, tokens: torch.Tensor) -> torch.Tensor:
-    return torch.cat([torch.tensor(matrix[token : token + 1]) for token in tokens[0].tolist()])[None]
 
 
 def _inputs_by_layer(decoder: Any, products: dict[str, list[str]], tokens: list[int]) -> Iterator[dict[str, Floats]]:

@@ -181,7 +181,7 @@ def local_folder(name: str) -> Path | None:
         return Path(path).resolve()
     if os.path.isfile(path):  # noqa: PTH113
         if name.endswith(".gguf"):
-            raise _without_weights(name, [name])
+            require_weights(name, [name])
         raise UserError(f"{name} is a file. Give the folder that holds it, with config.json and the tokenizer.")
     if page := HUB_PAGE.match(name):
         raise UserError(f"{name} is a web address. Give the model's id: {page[1]}")
@@ -214,25 +214,19 @@ def weight_files(names: list[str]) -> list[str]:
 
 
 def require_weights(name: str, files: list[str]) -> list[str]:
-    weights = weight_files(files)
-    if not weights or "config.json" not in files:
-        raise _without_weights(name, files)
-    return weights
-
-
-def _without_weights(name: str, files: list[str]) -> UserError:
+    if (weights := weight_files(files)) and "config.json" in files:
+        return weights
     if "adapter_config.json" in files:
-        return UserError(
+        raise UserError(
             f"{name} is a LoRA adapter, and not a whole model. Merge it into its base model with PEFT's "
             "merge_and_unload(), save that with its tokenizer, and give the new folder."
         )
-    for suffix, kind in ((".gguf", "GGUF"), (".onnx", "ONNX")):
-        if any(file.lower().endswith(suffix) for file in files):
-            return UserError(
-                f"{name} holds {kind} weights, which Draftrace can't read. "
-                "Give the id of the transformers model that they were made from. Draftrace quantizes it."
-            )
-    return UserError(
+    if kinds := {"GGUF", "ONNX"} & {file.rpartition(".")[2].upper() for file in files}:
+        raise UserError(
+            f"{name} holds {min(kinds)} weights, which Draftrace can't read. "
+            "Give the id of the transformers model that they were made from. Draftrace quantizes it."
+        )
+    raise UserError(
         f"{name} holds no model: it needs config.json and weights. "
         "Give a model written by save_pretrained() or by optimum-cli export openvino."
     )
