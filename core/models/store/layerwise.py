@@ -29,7 +29,7 @@ EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class DiskTensor:
     """A tensor of a checkpoint. Slicing reads those rows, as 32-bit floats."""
 
-    def __init__(self, file: Path, name: str, pickled: torch.Tensor | None = None) -> None:
+    def __init__(self, file: Path, name: str, pickled: Any = None) -> None:
         self._open = lambda: safe_open(file, "pt").get_slice(name) if pickled is None else pickled
         self.shape = tuple(self._open().get_shape() if pickled is None else pickled.shape)
 

@@ -80,11 +80,11 @@ def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
     need = f"{size_text(to_run)} of memory to run"
     if to_prepare > to_run:
         need = f"{size_text(to_prepare)} of memory to prepare, once, and {size_text(to_run)} to run"
-    remedies = [Setting("precision", "int4"), ", "] * (plans[0].precision != "int4")
-    remedies += ["a lower ", Setting("max_context"), ", "] * (to_run > available)
+    int4 = Message(Setting("precision", "int4"), ", ") if plans[0].precision != "int4" else ""
+    shorter = Message("a lower ", Setting("max_context"), ", ") if to_run > available else ""
     raise UserError(
         f"These models need about {need}: {size_text(lacking)} more than is free. Close other programs, or try ",
-        *(*remedies, "smaller models or ", Setting("pair", "quick"), ". "),
+        *(int4, shorter, "smaller models or ", Setting("pair", "quick"), ". "),
         *(Setting("check_memory", False), " tries anyway."),
     )
 

@@ -95,7 +95,7 @@ def test_every_way_to_save_a_checkpoint_gives_the_same_weights(tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_depth(tmp_path):
+def test_memory_does_not_grow_with_depth(tmp_path, monkeypatch):
     for layers in (2, 64):  # the deep one has 220 MB of weights as floats, and 27 MB once fused
         sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "vocab_size": 256}
         config = AutoConfig.for_model("llama", num_hidden_layers=layers, **sizes)
@@ -111,6 +111,7 @@ def test_memory_does_not_grow_with_depth(tmp_path):
         "        peak = max(peak, psutil.Process().memory_info().rss)\n"
         "    print(peak)"
     )
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     command = [sys.executable, "-c", code, tmp_path / "2", tmp_path / "64"]
     shallow, deep = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[3]).split())
     assert len(list(tmp_path.glob("*/*/fused.json"))) == 2
