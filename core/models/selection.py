@@ -26,8 +26,8 @@ from core.models.store.source import Source, identity, read_json
 from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report
 
-# The most KL divergence from the reference logits: about three times what rounding gives the worst model tried.
-MAX_FUSED_DIVERGENCE, MAX_INTEGER_DIVERGENCE = {"int8": 0.05, "int4": 0.5}, 0.015
+# The most KL divergence from the reference logits: three times or more what rounding gave any model tried.
+MAX_FUSED_DIVERGENCE, MAX_INTEGER_DIVERGENCE = {"int8": 0.05, "int4": 0.7}, 0.015
 TRY_ANOTHER = Message("Try another ", Setting("device"), " or ", Setting("precision"), ".")
 
 

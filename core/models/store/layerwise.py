@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -35,7 +36,7 @@ class DiskTensor:
 
     def __getitem__(self, rows: slice) -> Floats:
         start, stop, _ = rows.indices(self.shape[0])
-        return self._open()[start:stop].float().numpy()  # opened anew, so that pages once read don't stay mapped
+        return np.asarray(self._open()[start:stop].float())  # opened anew, so that pages once read don't stay mapped
 
 
 @torch.no_grad()
@@ -82,8 +83,10 @@ def _streaming_model(config: Any, tensors: dict[str, DiskTensor]) -> Any:
 
 
 def _linear(matrix: DiskTensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-    parts = [x @ torch.from_numpy(matrix[start : start + ROWS]).T for start in range(0, matrix.shape[0], ROWS)]
-    return torch.cat(parts, dim=-1) + (0 if bias is None else bias)
+    out = torch.empty(*x.shape[:-1], matrix.shape[0])  # a list of parts would pin the freed rows in the heap
+    for start in range(0, matrix.shape[0], ROWS):
+        out[..., start : start + ROWS] = x @ torch.from_numpy(matrix[start : start + ROWS]).T
+    return out if bias is None else out + bias
 
 
 def _inputs_by_layer(decoder: Any, products: dict[str, list[str]], tokens: list[int]) -> Iterator[dict[str, Floats]]:

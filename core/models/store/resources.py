@@ -11,7 +11,7 @@ from core import machine
 from core.backends.base import pool_tokens
 from core.backends.blocks import BLOCK
 from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES
-from core.errors import Setting, UserError
+from core.errors import Message, Setting, UserError
 from core.models.spec import FUSED_BITS, PairSpec
 from core.models.store.conversions import Entry, store_root
 from core.models.store.source import Source
