@@ -27,9 +27,8 @@ class Quantizer:
 
     def __init__(self, column_power: Floats, inputs: Floats, bits: int) -> None:
         self._bits, size = bits, len(column_power)
-        signs = np.random.default_rng(0).choice(
-            np.array([-1, 1], np.float32), size
-        )  # so that no regular row becomes a spike
+        # Random signs keep a regular row from becoming a spike.
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), size)
         signs /= np.linalg.norm(_rotated(np.eye(1, size, dtype=np.float32), signs))
         smoothed = smoothing(column_power, inputs)
         self.input_factors, self._weight_factors = signs * smoothed, signs / smoothed

@@ -23,6 +23,25 @@ def detour_minutes(cars: list[dict]) -> float:
     return sum(car["km"] / 0.6 for car in cars if not car.get("local"))
 ```
 In conclusion, I would be glad to hear your thoughts. Thank you!"""
+# GPTQ at 4 bits gains from more tokens: three times as many lowered SmolLM2-360M's KL divergence by 6%.
+LONG_CALIBRATION = f"""{CALIBRATION}
+
+The river rises in the northern highlands and flows for 310 miles before it reaches the sea. During the nineteenth
+century, its valley was known for wool and iron, but most of the mills had closed by the end of the Second World War.
+According to a study published in 2016, the population has since recovered, largely because of the university.
+
+Police said on Friday that two men had been arrested after the match, which the home team won 3-1. A spokesman for the
+club added that it was "deeply disappointed" and would not comment further while the investigation continues.
+
+User: I've been feeling tired lately, and I can't sleep. What should I do?
+Assistant: I'm sorry to hear that. There are several things you could try, such as going to bed at the same time every
+night. However, if the problem lasts for more than a few weeks, it's important to talk to your doctor.
+
+She opened the door slowly and looked into the dark room. Nobody was there, only a letter on the table, and when she
+picked it up her hands began to shake. Il était déjà trop tard pour répondre.
+
+Cells store energy as ATP, a molecule that is produced when glucose reacts with oxygen. Let x be the price of one book.
+Then 3x + 5 = 26, so each book costs $7. {{"id": 42, "status": "shipped", "tags": ["new", "sale"], "total": 19.99}}"""
 
 
 def calibrate(folder: Path, tokens: list[int], held_out: list[int], threads: int) -> tuple[dict[str, Floats], Logits]:

@@ -12,7 +12,7 @@ from core.backends import cpu
 from core.backends.derived import fuse_conversion
 from core.backends.llama import why_not_llama
 from core.backends.openvino import MODEL_FILE
-from core.backends.openvino.calibration import CALIBRATION
+from core.backends.openvino.calibration import CALIBRATION, LONG_CALIBRATION
 from core.backends.selfcheck import SAMPLE
 from core.errors import Message, Setting, UserError
 from core.models.spec import AUTO_DRAFT, FUSED_BITS, MIN_CONTEXT, PRECISIONS, ModelSpec, PairSpec
@@ -28,7 +28,7 @@ from core.models.tokenizer import Tokenizer
 from core.progress import Progress, Report, size_text
 
 PAPER_SIZE_RATIO = 10
-CALIBRATION_TOKENS = 256
+CALIBRATION_TOKENS = {8: 256, 4: 640}  # at most, by the weights' bits
 
 
 @dataclass(frozen=True)
@@ -100,11 +100,12 @@ def why_not_fused(spec: PairSpec, source: Source, precision: str) -> str | None:
     return why_not_llama(source.config) or cpu.why_not_fused()
 
 
-def calibration_arguments(source: Source, tokenizer: Tokenizer, spec: PairSpec) -> dict[str, object]:
+def calibration_arguments(source: Source, tokenizer: Tokenizer, spec: PairSpec, bits: int = 8) -> dict[str, object]:
     """For a job that quantizes by one text, and judges the result by another."""
+    tokens = tokenizer.encode(LONG_CALIBRATION if bits == 4 else CALIBRATION)
     return {
         "model": source.folder,
-        "calibration": tokenizer.encode(CALIBRATION)[: source.context_within(CALIBRATION_TOKENS)],
+        "calibration": tokens[: source.context_within(CALIBRATION_TOKENS[bits])],
         "sample": tokenizer.encode(SAMPLE)[:MIN_CONTEXT],
         "threads": spec.threads or machine.usable_threads(),
     }
@@ -208,7 +209,8 @@ def _carry_out(plan: Plan, tokenizer: Tokenizer, spec: PairSpec, report: Report)
             from core.models.store.layerwise import fuse_checkpoint  # slow to import
 
             job, bits = fuse_conversion if source.converted else fuse_checkpoint, FUSED_BITS[precision]
-            run_job(job, out, f"Quantizing {what}", report, bits=bits, **calibration_arguments(source, tokenizer, spec))
+            texts = calibration_arguments(source, tokenizer, spec, bits)
+            run_job(job, out, f"Quantizing {what}", report, bits=bits, **texts)
             copy_small_files(source.folder, out)
             shutil.copyfile(source.folder / "config.json", out / "config.json")
             shutil.copyfile(source.generation_file, out / GENERATION_FILE)
