@@ -21,7 +21,7 @@ class Setting(NamedTuple):
         return self.name if self.value is None else f"{self.name}={self.value!r}"
 
 
-class Message(str):
+class Notice(str):
     """Text that names settings. As a plain string it has the library's wording."""
 
     parts: tuple[str | Setting, ...]
@@ -36,7 +36,7 @@ class UserError(Exception):
     """A problem that the user can mend. The message names the cause and the fix."""
 
     def __init__(self, *parts: str | Setting) -> None:
-        self.message = Message(*parts)
+        self.message = Notice(*parts)
         super().__init__(self.message)
 
 
@@ -48,6 +48,6 @@ def worded(said: str | Setting | Exception, word: Callable[[Setting], str]) -> s
     """The text of a message or an error, with each setting as `word` calls it: a flag, a control or a field."""
     if isinstance(said, UserError):
         said = said.message
-    if isinstance(said, Message):
+    if isinstance(said, Notice):
         return "".join(worded(part, word) for part in said.parts)
     return word(said) if isinstance(said, Setting) else str(said)

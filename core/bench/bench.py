@@ -12,7 +12,7 @@ from core.bench.study import Study, entrant, peer_lane, run_lanes
 from core.bench.summary import USUAL_DUEL, Trial, summarize
 from core.bench.traffic import Traffic, serve
 from core.engine.engine import forget
-from core.errors import Message, UserError
+from core.errors import Notice, UserError
 from core.models.loading import variant
 from core.progress import Progress
 from core.prompts import Prompt
@@ -38,7 +38,7 @@ def run(study: Study, duel: Duel) -> dict[str, Any]:
     except UserError as error:
         if not done:
             raise
-        study.notes.append(Message("Ended early. ", error.message))
+        study.notes.append(Notice("Ended early. ", error.message))
     if not all(trial.identical for trial in done):
         reason = why_texts_may_differ(CONTENDERS[duel[0]], CONTENDERS[duel[1]], study.settings, study.pair.setup)
         study.notes.append(f"Some texts differ. {reason or 'That should not happen here. Please report it.'}")

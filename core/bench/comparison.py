@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from core.errors import Message
+from core.errors import Notice
 from core.racing import metrics, noise
 from core.racing.steps import Lane
 
@@ -50,15 +50,15 @@ def ranked(results: Mapping[str, Comparison]) -> list[str]:
     return sorted(results, key=lambda name: -results[name].gain.ratio)
 
 
-def advise(choices: Mapping[str, Comparison]) -> Message:
+def advise(choices: Mapping[str, Comparison]) -> Notice:
     """The first of these settings that beats plain decoding beyond noise, if any does."""
     for settings, result in choices.items():
         if result.is_faster:
-            return Message(f"For {result.gain} the plain speed, prefill included, use: ", settings)
+            return Notice(f"For {result.gain} the plain speed, prefill included, use: ", settings)
     gain = choices[best := ranked(choices)[0]].gain
     if gain.ratio > 1 + noise.MARGIN and gain.may_be_faster:
-        return Message("Can't tell whether any beats plain decoding: ", best, f" measured {gain}. Use more prompts.")
-    return Message(f"None beats plain decoding beyond noise here: the best measured {gain}, so decode plainly.")
+        return Notice("Can't tell whether any beats plain decoding: ", best, f" measured {gain}. Use more prompts.")
+    return Notice(f"None beats plain decoding beyond noise here: the best measured {gain}, so decode plainly.")
 
 
 def span(bounds: tuple[float, float] | None) -> str | None:

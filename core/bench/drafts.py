@@ -5,7 +5,7 @@ from dataclasses import replace
 from core.bench.comparison import Cell, Comparison, advise, ranked, rounded, span
 from core.bench.study import Chart, Result, Study, entrant
 from core.drafters.draft_model import DraftModel
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.loading import load_spec
 from core.models.pair import Pair
 from core.racing import metrics
@@ -16,7 +16,7 @@ LOOKUP = "lookup alone"
 def run(study: Study) -> Result:
     pairs, settings = _load(study), study.settings
     if not pairs:
-        study.notes.append(Message("There is no draft model to rank. Give one with ", Setting("draft"), "."))
+        study.notes.append(Notice("There is no draft model to rank. Give one with ", Setting("draft"), "."))
     entrants = {name: entrant("speculative", pair, settings) for name, pair in pairs.items()}
     entrants[LOOKUP] = entrant("lookup", study.pair, settings)
     results = study.race(entrants, settings, "Racing the drafts")
@@ -36,10 +36,10 @@ def conclude(results: dict[str, Comparison], target: str) -> str:
     if close := [name for name in better[1:] if not results[better[0]].over(results[name]).is_faster]:
         lead = f"The best is within noise of {', '.join(close)}. "
     choices: dict[str, Comparison] = {
-        Message(Setting("target", target), " ", Setting("draft", "none" if name == LOOKUP else name)): results[name]
+        Notice(Setting("target", target), " ", Setting("draft", "none" if name == LOOKUP else name)): results[name]
         for name in (*better, LOOKUP, *models)
     }
-    return Message(lead, advise(choices))
+    return Notice(lead, advise(choices))
 
 
 def _load(study: Study) -> dict[str, Pair]:
@@ -51,7 +51,7 @@ def _load(study: Study) -> dict[str, Pair]:
             try:
                 pair = load_spec(replace(loaded.spec, draft=name), study.report, target_of=loaded)
             except UserError as error:
-                study.notes.append(Message(f"Left out {name}. ", error.message))
+                study.notes.append(Notice(f"Left out {name}. ", error.message))
             else:
                 pairs |= {pair.spec.draft: pair} if pair.spec.draft else {}  # `auto` has a name by now, or is none
     return pairs

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from core.bench.comparison import Cell, Comparison, rounded, span
 from core.bench.study import Chart, Result, Study, entrant
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.racing import metrics, noise
 from core.settings import PAPER_TEMPERATURE
 
@@ -43,7 +43,7 @@ def run(study: Study) -> Result:
                 "published": span(PUBLISHED),
             }
         )
-    study.notes.append(Message(f"The paper's {OWN_LENGTHS} take the place of ", Setting("max_new_tokens"), "."))
+    study.notes.append(Notice(f"The paper's {OWN_LENGTHS} take the place of ", Setting("max_new_tokens"), "."))
     series: dict[str, list[tuple[Cell, Cell]]] = {}
     for row in rows:
         for name, figure in zip(SERIES, (row["speedup"], row["speedup_with_auto"], *PUBLISHED), strict=True):

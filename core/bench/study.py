@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from core import errors
 from core.backends.base import MAX_WIDTH, pool_tokens
 from core.backends.blocks import BLOCK
 from core.bench.comparison import Cell as Cell
 from core.bench.comparison import Comparison
 from core.bench.conditions import Conditions, changed_settings
 from core.conversation import Message, PromptLike, as_messages
+from core.errors import Notice, UserError
 from core.models.pair import Pair
 from core.progress import Progress, Report, silent
 from core.prompts import Prompt
@@ -72,7 +72,7 @@ class Study:
         self.settings = self.settings.for_pair(self.pair)
         self.prompts = [prompt for prompt in self.prompts if self._fits(prompt, "the prompt")]
         if not self.prompts:
-            raise errors.UserError("None of the prompts can be used. ", self.notes[0])
+            raise UserError("None of the prompts can be used. ", self.notes[0])
         self.conversations = list(range(len(self.prompts)))
         longest = max((as_messages(prompt.messages, self.settings.system) for prompt in self.prompts), key=len)
         note = self.pair.tokenizer.conversation_note(longest, self.settings.raw)
@@ -144,8 +144,8 @@ class Study:
         """One that doesn't is noted, and loses none of the rest."""
         try:
             return bool(self.encode(prompt))
-        except errors.UserError as error:
-            self.notes.append(errors.Message(f"Skipped {what} on {prompt.place}. ", error.message))
+        except UserError as error:
+            self.notes.append(Notice(f"Skipped {what} on {prompt.place}. ", error.message))
             return False
 
 

@@ -2,7 +2,7 @@
 
 from core.bench.comparison import Cell, Comparison, advise, ranked, rounded
 from core.bench.study import Chart, Result, Study, entrant, series_of
-from core.errors import Message, Setting
+from core.errors import Notice, Setting
 from core.racing import metrics
 
 KS = (1, 2, 3, 5, 8)
@@ -56,7 +56,7 @@ def conclude(results: dict[str, Comparison]) -> str:
 
 
 def _settings(drafter: str, k: int | str) -> str:
-    return Message(Setting("drafter", drafter), " ", Setting("k", k))
+    return Notice(Setting("drafter", drafter), " ", Setting("k", k))
 
 
 def _predict(study: Study, measured: Comparison, k: int) -> float | None:

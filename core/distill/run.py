@@ -19,7 +19,7 @@ from core.distill.result import Distilled, DraftFigures, conclude_run, model_car
 from core.distill.teacher import answer_prompts, load_samples
 from core.distill.upgrade import stored, upgrade
 from core.distill.workspace import Workspace, digest
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.loading import load_spec
 from core.models.spec import PairSpec
 from core.models.store import hub
@@ -89,7 +89,7 @@ def distill(
     if had_finished:
         had = math.ceil(workspace.state["budget"] / 6) / 10
         more = " This run had finished, and was only raced again. To train on, give "
-        return replace(result, conclusion=Message(result.conclusion, more, Setting("minutes"), f" above {had:g}."))
+        return replace(result, conclusion=Notice(result.conclusion, more, Setting("minutes"), f" above {had:g}."))
     return result
 
 

@@ -15,12 +15,12 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.store.conversions import store_root
 
 FORMAT = 2
 OWN_FOLDER = ".distill"
-ANOTHER = Message("choose another ", Setting("out"), ".")
+ANOTHER = Notice("choose another ", Setting("out"), ".")
 
 
 class Workspace:

@@ -9,7 +9,7 @@ from core.decoding.sampling import distribution
 from core.decoding.tree import Node
 from core.decoding.work import StepOutput, Work, prefill
 from core.drafters.drafter import Drafter
-from core.errors import Message, Setting
+from core.errors import Notice, Setting
 from core.models.pair import Pair
 
 NEVER = -1e4  # the logit of a token that the draft lacks; finite, so that no sum of them is undefined
@@ -22,7 +22,7 @@ class DraftModel(Drafter):
 
     name = "model"
     label = "the draft model"
-    unserved = Message("No draft model is loaded. Give one with ", Setting("draft"), ".")
+    unserved = Notice("No draft model is loaded. Give one with ", Setting("draft"), ".")
 
     def __init__(self, pair: Pair, answer: Answer) -> None:
         super().__init__(pair, answer)

@@ -4,7 +4,7 @@ import numpy as np
 
 from core.decoding.answer import Answer
 from core.drafters.drafter import Drafter, Suggestion
-from core.errors import Message, Setting
+from core.errors import Notice, Setting
 from core.models.pair import Pair
 
 USUAL_SPELLING = 0.9  # the chance that forced text takes its usual token; the best on replays of scripts.extraction
@@ -13,7 +13,7 @@ USUAL_SPELLING = 0.9  # the chance that forced text takes its usual token; the b
 class Forced(Drafter):
     name = "grammar"
     label = "the grammar"
-    unserved = Message("There is no grammar to guess by. Give a ", Setting("schema"), ".")
+    unserved = Notice("There is no grammar to guess by. Give a ", Setting("schema"), ".")
 
     @classmethod
     def serves(cls, pair: Pair, answer: Answer) -> bool:

@@ -15,7 +15,7 @@ from core.backends.openvino.openvino_core import default_threads, runtime_proper
 from core.backends.openvino.paged import PagedModel
 from core.backends.openvino.stateful import StatefulModel
 from core.backends.selfcheck import SAMPLE, branches_hold, prefill_resumes_anywhere, widest_exact_pass
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.setup import ModelInfo
 from core.models.spec import ModelSpec, PairSpec
 from core.models.store.conversions import Entry, compiled_folder
@@ -28,7 +28,7 @@ from core.progress import Progress, Report
 
 # The most KL divergence from the reference logits: three times or more what rounding gave any model tried.
 MAX_FUSED_DIVERGENCE, MAX_INTEGER_DIVERGENCE = {"int8": 0.05, "int4": 0.7}, 0.015
-TRY_ANOTHER = Message("Try another ", Setting("device"), " or ", Setting("precision"), ".")
+TRY_ANOTHER = Notice("Try another ", Setting("device"), " or ", Setting("precision"), ".")
 
 
 class Loaded(NamedTuple):
@@ -40,7 +40,7 @@ class Loaded(NamedTuple):
 def why_stateful(spec: PairSpec) -> str | None:
     """Why OpenVINO's paged attention isn't tried, if it isn't."""
     if spec.kernels == "stateful":
-        return Message(Setting("kernels", "stateful"), " asks for it")
+        return Notice(Setting("kernels", "stateful"), " asks for it")
     if not spec.on_cpu:
         return f"Draftrace pages the KV cache only on a CPU, and this is {spec.device.upper()}"
     if spec.on_x86 or spec.kernels == "standard":  # an Arm server with SVE can ask for it
@@ -98,7 +98,7 @@ class ModelLoader:
     def _candidates(self) -> Iterator[tuple[str, str]]:
         """Fastest first, each with its reason. Backends round differently, so no timing has a say in this."""
         spec, choice, setting = self.spec, self.model.kernels, "kernels" if self.is_target else "draft_kernels"
-        why: str | None = None if choice == "auto" else Message(Setting(setting, choice), " asks for it")
+        why: str | None = None if choice == "auto" else Notice(Setting(setting, choice), " asks for it")
         if self.source.fused:
             yield "fused", "that is the fastest way to run it on a CPU"
             self.report(Progress(self.notes[-1]))  # it failed its checks, so a conversion is needed after all
@@ -113,7 +113,7 @@ class ModelLoader:
                 yield "integer", why or "they are faster on this kind of CPU"
         elif choice == "integer":
             why = None
-            self.notes.append(Message(Setting(setting, choice), " is only for an INT8 target on an x86-64 CPU."))
+            self.notes.append(Notice(Setting(setting, choice), " is only for an INT8 target on an x86-64 CPU."))
         if not (stateful := why_stateful(spec)):
             yield "standard", why or "this is an x86-64 CPU, where paged attention makes a rollback free"
         yield "stateful", why or stateful or ""

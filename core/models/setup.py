@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator
 
-from core.errors import Message
+from core.errors import Notice
 
 Count = Annotated[int, Field(ge=0, lt=2**48)]
-# pydantic would make a plain string of a Message, and front ends could no longer word its settings.
-Note = Annotated[str, WrapValidator(lambda text, check: text if isinstance(text, Message) else check(text))]
+# pydantic would make a plain string of a Notice, and front ends could no longer word its settings.
+Note = Annotated[str, WrapValidator(lambda text, check: text if isinstance(text, Notice) else check(text))]
 
 
 class Frozen(BaseModel):

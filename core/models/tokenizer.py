@@ -11,8 +11,7 @@ from typing import Any, Self
 import tokenizers
 
 from core.conversation import HALF_A_CHARACTER, Message
-from core.errors import Message as Note
-from core.errors import Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models import chat, vocabulary
 from core.models.tools import GENERAL, CallFormat, Json, as_plain_turns
 
@@ -106,10 +105,10 @@ class Tokenizer:
         if len(messages) > 1 and not self.is_chat(raw):
             how = f" continues the {len(messages)} messages as one text, with blank lines and no roles."
             if raw:
-                return Note(Setting("raw"), " skips the chat template, so the model", how)
+                return Notice(Setting("raw"), " skips the chat template, so the model", how)
             return f"This model has no chat template, so it{how}"
         if think and self.render(messages, raw, True) == self.render(messages, raw, False):
-            return Note(Setting("think"), " changes nothing here: only a reasoning model's template has that switch.")
+            return Notice(Setting("think"), " changes nothing here: only a reasoning model's template has that switch.")
         return None
 
     @cached_property

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from core.errors import Message
+from core.errors import Notice
 from core.prompts.names import ASKING, LISTS
 from core.prompts.prompt import FIELD, FileError, Row
 
@@ -134,8 +134,8 @@ def _find_header(text: str, headings: Collection[str]) -> HeaderRow:
     ]
     if not found:
         top = text.strip().partition("\n")[0][:80]
-        advice = Message("Add a header row, such as group,prompt, or name the column with ", FIELD, ".")
-        raise FileError(Message(f"no column is called {next(iter(headings))} in {top!r}. ", advice), "line 1")
+        advice = Notice("Add a header row, such as group,prompt, or name the column with ", FIELD, ".")
+        raise FileError(Notice(f"no column is called {next(iter(headings))} in {top!r}. ", advice), "line 1")
     found.sort(key=lambda header: (header.line, -len(header.cells)))
     first, lower = found[0], [header for header in found if header.line > found[0].line]
     filled = [cell for cell in first.cells if cell.strip()]

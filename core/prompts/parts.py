@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.prompts import names
 from core.prompts.fields import Field, in_request, select
 from core.prompts.formats import is_conversation
@@ -33,7 +33,7 @@ def named_parts(fields: list[Field], chosen: list[str]) -> list[Field]:
 def recognized_parts(fields: list[Field]) -> list[Field]:
     """In the order that the model reads them."""
     if not any(field.name in names.HEADINGS for field in fields):
-        advice = Message('Write {"prompt": "…"}, or name the field with ', FIELD, ".")
+        advice = Notice('Write {"prompt": "…"}, or name the field with ', FIELD, ".")
         raise UserError(f"there is no prompt among its fields ({_listed(fields)}). ", advice)
     fields = list(filter(_says_something, fields))
     asking, material = _called(fields, names.ASKING), _called(fields, names.MATERIAL) + _lettered(fields)
@@ -94,7 +94,7 @@ def _refuse_doubts(doubtful: list[Field], parts: list[Field], question: Field, f
         if not _repeats(question.value, field.value, 20) and not all(_repeats(t, values) for t in _texts(field.value)):
             inner = field._replace(path=".".join(filter(None, (field.path, _inner_heading(field)))))
             with_it = [*parts, inner] if fields.index(field) > fields.index(question) else [inner, *parts]
-            advice = Message("Read it with ", _choice(*with_it), ", or leave it out with ", _choice(*parts), ".")
+            advice = Notice("Read it with ", _choice(*with_it), ", or leave it out with ", _choice(*parts), ".")
             raise UserError(f"{field.path[:40]} could be part of the prompt. ", advice)
 
 

@@ -8,10 +8,9 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from core import errors
 from core.conversation import Message
 from core.decoding.settings import DecodingSettings
-from core.errors import UserError
+from core.errors import Notice, UserError
 from core.prompts import names
 from core.prompts.fields import Field, flatten
 from core.prompts.formats import TWICE, as_written, field_name, is_conversation
@@ -70,7 +69,7 @@ class Reader:
             return replace(blank, problem=f"The file, {row.place}: a row {why} can't be answered.")
         except (UserError, RecursionError) as error:
             self.errors.append(_placed(error, row))
-            return replace(blank, problem=errors.Message("The file", self.errors[-1].message))
+            return replace(blank, problem=Notice("The file", self.errors[-1].message))
         prompt = replace(blank, text=messages[-1].content, messages=tuple(messages), follow_ups=follow_ups)
         return replace(prompt, group=group, prediction=prediction, request=request)
 

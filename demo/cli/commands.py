@@ -7,7 +7,7 @@ import click
 import typer
 from typer.core import TyperGroup
 
-from core.errors import Message, UserError
+from core.errors import Notice, UserError
 from demo.cli import INTERRUPTED, VERSION, terminal
 from demo.cli.api import api
 from demo.cli.deploy import deploy
@@ -55,7 +55,7 @@ def execute() -> None:
         try:
             app()
         except UserError as error:
-            terminal.err.print(terminal.plain(Message("Error: ", error.message), "red"), soft_wrap=True)
+            terminal.err.print(terminal.plain(Notice("Error: ", error.message), "red"), soft_wrap=True)
             sys.exit(2)
         except BaseException as error:
             # Typer turns Ctrl-C into an exit, and a library that is being imported may turn it into anything.

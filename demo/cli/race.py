@@ -7,8 +7,9 @@ from typing import Annotated
 from rich.text import Text
 from typer import Argument, Option
 
-from core import Race, Record, Settings, UserError, errors, machine
+from core import Race, Record, Settings, UserError, machine
 from core.conversation import Message, PromptLike, as_messages
+from core.errors import Notice
 from core.files import read_json
 from core.models.loading import OPENVINO_VARIANT, variant
 from core.models.pair import Pair
@@ -74,7 +75,7 @@ def prepare(spec: PairSpec) -> None:
     paths = ("Target:", setup.target, setup.path_reason), ("Draft:", setup.draft, setup.draft_path_reason)
     for role, model, why in paths:
         if model:
-            terminal.say(errors.Message(f"{role:11}on {model.kernels} kernels, because ", why, "."))
+            terminal.say(Notice(f"{role:11}on {model.kernels} kernels, because ", why, "."))
     terminal.say(
         f"Rehearsal: speed-up {wording.times(record.speedup)}, decoding alone {wording.times(record.decode_speedup)}, "
         "on one math prompt. Other kinds of text gain less."

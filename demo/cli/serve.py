@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from core import Record, Settings, UserError
 from core.decoding.schema import json_rule
-from core.errors import Message
+from core.errors import Notice
 from core.models.spec import AUTO_DRAFT, PRESETS, PairSpec, choose_models
 from core.models.store.hub import DownloadError
 from core.progress import Progress
@@ -162,7 +162,7 @@ def _offered(name: str, spec: PairSpec) -> PairSpec:
         try:
             inspect_model(model)
         except DownloadError as error:  # the network may be back by then
-            terminal.warn(Message("--offer could not be checked. ", error.message))
+            terminal.warn(Notice("--offer could not be checked. ", error.message))
         except UserError as error:
             raise UserError(f"--offer {name}: ", error.message) from None
     return replace(spec, target=models[0], draft=models[1])
@@ -180,7 +180,7 @@ def _serve(config: Config) -> None:
 
     def announce(status: Status) -> None:
         if status.state == "failed":
-            terminal.warn(Message("Error: ", status.message))
+            terminal.warn(Notice("Error: ", status.message))
         elif status.setup:
             terminal.say(f"Ready: {wording.models(status.setup)} · {wording.hardware(status.setup)}")
         else:

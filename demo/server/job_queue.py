@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from core import UserError
-from core.errors import Message
+from core.errors import Notice
 from core.process import Child, ChildDiedError
 from demo.server.jobs import BusyError, Done, Job, Visit
 from demo.server.worker import FREE_MEMORY, TRY_AGAIN, Forget, FromWorker, JobEvent, Loader, Status, Stop, serve
@@ -110,7 +110,7 @@ class JobQueue:
                 return None
             what = "experiment" if job.is_experiment else "race"
             if self.status.state == "loading":
-                return Message(f"Your {what} will start when the models are ready. ", self.status_for(job.visit))
+                return Notice(f"Your {what} will start when the models are ready. ", self.status_for(job.visit))
             if self._running and self._running.is_experiment and job.visit.presenter:
                 return f"An experiment is running. Your {what} starts when it ends, or when you stop it in the Lab."
             place = self._waiting.index(job) + 1
@@ -209,7 +209,7 @@ class JobQueue:
                 self._kill(f"The worker process {how}. It is restarting, and the race must be run again.")
                 self._set(Status("loading", f"The worker process {how}, and is restarting"))
             else:  # loading again unasked would most likely fail again
-                self._give_up(Message(f"While loading, the worker process {how}. ", advice))
+                self._give_up(Notice(f"While loading, the worker process {how}. ", advice))
 
     def _give_up(self, why: str) -> None:
         self._set(Status("failed", why))

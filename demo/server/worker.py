@@ -15,7 +15,7 @@ from core.backends.base import PREFILL_CHUNK
 from core.bench.lab import run_experiment
 from core.bench.study import Study
 from core.engine.engine import forget
-from core.errors import Message, Setting
+from core.errors import Notice, Setting
 from core.models.loading import load_spec, needs_another_target, variant
 from core.models.pair import Pair
 from core.models.setup import Setup
@@ -34,7 +34,7 @@ IDLE_SECONDS = 1.0  # without a request, before the last answer is prefilled for
 STUCK_SECONDS = 600  # for one step of a request. The longest is a pass without the KV cache over a full context.
 VISITORS_UNCACHED_TOKENS = 2 * PREFILL_CHUNK  # nothing can interrupt a pass, and an uncached one covers the whole text
 NO_MEMORY = (*OUT_OF_MEMORY, "Failed to allocate", "Cannot allocate memory")  # OpenVINO's words, and the system's
-FREE_MEMORY = Message("Close other programs, or try ", Setting("pair", "quick"), ".")
+FREE_MEMORY = Notice("Close other programs, or try ", Setting("pair", "quick"), ".")
 TRY_AGAIN = "Run a race to try again, and please report it if it recurs."
 
 
@@ -98,7 +98,7 @@ def why_not_loaded(error: Exception) -> str:
         return error.message
     said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
     if isinstance(error, MemoryError) or any(sign in said for sign in NO_MEMORY):
-        return Message("There isn't enough memory to load the models. ", FREE_MEMORY)
+        return Notice("There isn't enough memory to load the models. ", FREE_MEMORY)
     return f"The models could not be loaded ({said[:600]}). {TRY_AGAIN}"
 
 
@@ -224,5 +224,5 @@ def _refuse_costly(request: RaceRequest, pair: Pair) -> None:
         tokens = len(pair.encode_prompt(request.messages, request.settings).tokens) + request.settings.max_new_tokens
         if tokens > VISITORS_UNCACHED_TOKENS:
             limit = f"Without the KV cache, a visitor's prompt and answer may take {VISITORS_UNCACHED_TOKENS} tokens"
-            advice = Message("Shorten the prompt, or lower ", Setting("max_new_tokens"), ".")
+            advice = Notice("Shorten the prompt, or lower ", Setting("max_new_tokens"), ".")
             raise UserError(f"{limit}, and these could take {tokens:,}. ", advice)

@@ -1,6 +1,6 @@
 import pickle
 
-from core.errors import Message, Setting, TooLongError, UserError, worded
+from core.errors import Notice, Setting, TooLongError, UserError, worded
 
 
 def as_flag(setting):
@@ -21,5 +21,5 @@ def test_a_front_end_words_settings_inside_a_wrapped_error_from_another_process(
 
 
 def test_text_that_looks_like_a_setting_stays_text():
-    assert worded(Message("No file is called pair='quick'."), as_flag) == "No file is called pair='quick'."
+    assert worded(Notice("No file is called pair='quick'."), as_flag) == "No file is called pair='quick'."
     assert worded(ValueError("{pair}"), as_flag) == "{pair}"

@@ -9,7 +9,7 @@ import pytest
 import typer
 
 from core import Record, Settings, UserError, race
-from core.errors import Message, Setting
+from core.errors import Notice, Setting
 from core.models.store.conversions import Entry
 from core.progress import Progress, silent
 from demo.cli import VERSION, options, terminal
@@ -145,7 +145,7 @@ def test_help_lists_the_commands_and_leaves_the_flags_to_each():
 
 
 def test_the_version_is_the_packages():
-    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"].get("version", VERSION) == VERSION
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == VERSION
     assert draftrace("--version").out == draftrace("api", "--version").out == f"draftrace {VERSION}\n"
 
 
@@ -163,7 +163,7 @@ def test_a_flags_value_may_be_named_like_a_command():
     ],
 )
 def test_errors_notes_progress_and_json_call_a_setting_by_its_flag(monkeypatch, setting, flag):
-    said = Message("Try ", setting, ".")
+    said = Notice("Try ", setting, ".")
 
     def load(_, report):
         report(Progress(said))

@@ -10,7 +10,7 @@ from typing import Any, Self
 from core import machine
 from core.bench.study import Study
 from core.engine.batch import collector_paused
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.setup import Setup
 from core.models.spec import PairSpec
 from core.process import Child, ChildDiedError
@@ -19,7 +19,7 @@ from core.settings import Settings
 
 PEERS = ("genai", "transformers")
 MEMORY_BUDGET = 16e9  # for our models and one peer's together: a common laptop's memory
-LEAVE_IT_OUT = Message("Leave it out of ", Setting("peers"), ".")
+LEAVE_IT_OUT = Notice("Leave it out of ", Setting("peers"), ".")
 
 
 @dataclass(frozen=True)

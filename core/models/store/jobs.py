@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.process import KILLED
 from core.progress import Progress, Report
 
@@ -60,7 +60,7 @@ def _explain(exit_code: int, log: str) -> str:
     if exit_code == REFUSED:
         return last_line
     if exit_code == KILLED or any(sign in log for sign in OUT_OF_MEMORY):
-        return Message("It most likely ran out of memory. Close other programs, or try ", Setting("pair", "quick"), ".")
+        return Notice("It most likely ran out of memory. Close other programs, or try ", Setting("pair", "quick"), ".")
     if any(sign in log for sign in DISK_FULL):
         return "The disk is full. Free some space, or set DRAFTRACE_CACHE to a folder on another disk."
     return f"The converter said: {last_line[:400]}\nCheck that the files are whole and optimum-intel knows the model."

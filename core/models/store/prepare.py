@@ -14,7 +14,7 @@ from core.backends.llama import why_not_llama
 from core.backends.openvino import MODEL_FILE
 from core.backends.openvino.calibration import CALIBRATION, LONG_CALIBRATION
 from core.backends.selfcheck import SAMPLE
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.spec import AUTO_DRAFT, FUSED_BITS, MIN_CONTEXT, PRECISIONS, ModelSpec, PairSpec
 from core.models.store import hub
 from core.models.store.checks import FUSED_ONLY, check_exportable, check_model, has_own_code, require_trust, stock_class
@@ -185,11 +185,11 @@ def _load_tokenizer(source: Source, trust_remote_code: bool) -> Tokenizer:
 def _advise(spec: PairSpec, target: Source, draft: Source | None = None) -> Iterator[str]:
     if (context := target.context_within(spec.max_context)) < spec.max_context:
         limit = f"{target.short_name} holds at most {context:,} tokens, so that is the context instead of "
-        yield Message(limit, Setting("max_context", spec.max_context), ".")
+        yield Notice(limit, Setting("max_context", spec.max_context), ".")
     if draft is None:
         suggested, why = suggest_draft(target)
         if suggested:
-            yield Message("Lookup drafts alone. The draft model to try is ", Setting("draft", suggested), f": {why}.")
+            yield Notice("Lookup drafts alone. The draft model to try is ", Setting("draft", suggested), f": {why}.")
     elif (ratio := target.parameters / max(1, draft.parameters)) < PAPER_SIZE_RATIO:
         yield f"The target is only {ratio:.1f}× the draft's size. Below about 10×, a draft model seldom pays."
 
@@ -228,6 +228,6 @@ def _carry_out(plan: Plan, tokenizer: Tokenizer, spec: PairSpec, report: Report)
     except UserError as error:
         if not plan.fallback or isinstance(error, hub.DownloadError):
             raise
-        report(Progress(Message("Using what the cache holds. ", error.message)))
+        report(Progress(Notice("Using what the cache holds. ", error.message)))
         return plan.fallback
     return _inspect_entry(source.name, plan.entry)

@@ -11,7 +11,7 @@ from core import machine
 from core.backends.base import pool_tokens
 from core.backends.blocks import BLOCK
 from core.backends.openvino.copy_on_write import BRANCH_BLOCKS, BRANCHES
-from core.errors import Message, Setting, UserError
+from core.errors import Notice, Setting, UserError
 from core.models.spec import FUSED_BITS, PairSpec
 from core.models.store.conversions import Entry, store_root
 from core.models.store.source import Source
@@ -80,8 +80,8 @@ def check_memory(spec: PairSpec, plans: list[Plan]) -> None:
     need = f"{size_text(to_run)} of memory to run"
     if to_prepare > to_run:
         need = f"{size_text(to_prepare)} of memory to prepare, once, and {size_text(to_run)} to run"
-    int4 = Message(Setting("precision", "int4"), ", ") if plans[0].precision != "int4" else ""
-    shorter = Message("a lower ", Setting("max_context"), ", ") if to_run > available else ""
+    int4 = Notice(Setting("precision", "int4"), ", ") if plans[0].precision != "int4" else ""
+    shorter = Notice("a lower ", Setting("max_context"), ", ") if to_run > available else ""
     raise UserError(
         f"These models need about {need}: {size_text(lacking)} more than is free. Close other programs, or try ",
         *(int4, shorter, "smaller models or ", Setting("pair", "quick"), ". "),
