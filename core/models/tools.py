@@ -36,13 +36,14 @@ FORMATS = (
 )
 # For any other template, we describe the tools ourselves. This is the format that SmolLM2 was trained on.
 GENERAL = CallFormat("", "<tool_call>", "[", ", ", "]</tool_call>")
-# Of the wordings tried on SmolLM2-1.7B, others made it repeat a call after its result, or copy the result's tags.
+# Of the wordings tried on SmolLM2-1.7B, others made it repeat a call after its result.
 GENERAL_PROMPT = """You have access to the following tools:
 <tools>{tools}</tools>
 
 When a tool can help with the user's request, call it in exactly this format, with no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
 When you are given a tool's result, use it to answer the user in a sentence. If no tool is needed, just answer."""
+AFTER_RESULTS = "Use this to answer my request."
 
 
 class Tools(NamedTuple):
@@ -111,8 +112,8 @@ def as_plain_turns(turns: list[Json], definitions: list[Json], form: CallFormat)
     plain: list[Json] = []
     for role, group in groupby(calls_as_text(turns, form), lambda turn: turn["role"]):
         run = list(group)
-        results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
-        plain += [{"role": "user", "content": "\n".join(results)}] if role == "tool" else run
+        results = (f"The tool returned: {turn['content']}" for turn in run)  # a small model would copy tags
+        plain += [{"role": "user", "content": "\n".join([*results, AFTER_RESULTS])}] if role == "tool" else run
     if definitions and form is GENERAL:
         own = [turn["content"] for turn in plain[:1] if turn["role"] == "system"]
         described = GENERAL_PROMPT.format(tools=json.dumps(definitions, ensure_ascii=False))

@@ -100,7 +100,7 @@ def test_the_template_chooses_the_format():
 def test_no_tool_call_or_result_is_dropped(kind):
     prompt = prompt_of(kind, history())
     assert [prompt.count(text) for text in ('"required": ["city"]', '{"city": "Oslo"}', "Mild", "Dry")] == [1, 2, 1, 1]
-    assert ("(call " in prompt) == (kind == "tagged") and ("<tool_response>" in prompt) != (
+    assert ("(call " in prompt) == (kind == "tagged") and ("The tool returned: Mild" in prompt) != (
         kind in ("tagged", "listed")
     )
     assert ("⟦<|tool_call|>⟧[" in prompt) == (kind == "listed")
