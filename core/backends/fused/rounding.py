@@ -38,12 +38,13 @@ class Quantizer:
         tokens[0] *= FIRST_TOKEN
         # For each group of columns: its inputs, and its share in undoing the error so far, by ridge regression.
         self._groups: list[tuple[slice, Floats, Floats]] = []
-        gram = np.eye(len(tokens)) * DAMPING * len(tokens) / size
+        inverse = np.eye(len(tokens)) * size / (DAMPING * len(tokens))  # of the later columns' damped Gram matrix
         for start in reversed(range(0, size, COLUMNS)):
             seen = np.ascontiguousarray(tokens[:, start : start + COLUMNS])
-            gram += seen.astype(float) @ seen.T
-            share = np.linalg.solve(gram, seen).astype(np.float32)
-            self._groups.insert(0, (slice(start, start + COLUMNS), seen, share))
+            solved = inverse @ seen
+            share = solved @ np.linalg.inv(np.eye(seen.shape[1]) + seen.T @ solved)
+            inverse -= share @ solved.T  # Woodbury's identity, which costs far less than inverting again
+            self._groups.insert(0, (slice(start, start + COLUMNS), seen, share.astype(np.float32)))
 
     def __call__(self, weights: Floats) -> tuple[Bytes, Floats]:
         """Tiles and scales, for a multiple of TILE rows."""
