@@ -77,10 +77,10 @@ def _message(turn: object, name: str, with_tools: bool = False) -> Message:
     return Message.model_validate({"role": role, "content": content})
 
 
-def _call(call: object, name: str) -> dict[str, Any]:
+def _call(call: Any, name: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(called)} as function}:
-            arguments = function.get("arguments") or {}
+            arguments: Any = function.get("arguments") or {}
             with suppress(TypeError, ValueError, RecursionError):  # OpenAI has them as text, and templates as data
                 arguments = json.loads(arguments)
             return {"id": call.get("id"), "type": "function", "function": {"name": called, "arguments": arguments}}

@@ -10,6 +10,7 @@ No method waits for the models or for another visit's work. What can't be done r
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -94,8 +95,9 @@ class RaceService:
         config = self.config
         messages, checked = config.limits.check(prompt, settings, config.defaults)
         lanes = contender(baseline or config.baseline).name, contender(challenger or config.challenger).name
-        terms = visit.owner, self._trusted(visit), None if visit.is_watched else config.limits.seconds
-        return RaceRequest(messages, checked, *lanes, bool(measure_first), streamed, *terms)
+        seconds = None if visit.is_watched else config.limits.seconds
+        asked = RaceRequest(messages, checked, *lanes, bool(measure_first), streamed)
+        return replace(asked, owner=visit.owner, trusted=self._trusted(visit), seconds=seconds)
 
     def submit(self, job: Job) -> Job:
         """Queue a streamed race, in place of its visit's last, and keep it."""

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import gradio as gr
 
 from core import UserError
-from core.conversation import Message
+from core.conversation import Message, PromptLike
 from core.prompts import NO_GROUP, Prompt
 from demo import assets
 from demo.server.jobs import Done, Job, RaceRequest, Visit
@@ -126,7 +126,8 @@ class RaceTab:
 
     def _race(self, inputs: Updates, request: gr.Request, *earlier: Message, follows: Job | None = None) -> Updates:
         values, prompt = self.form.read(inputs), inputs[self.form.prompt]
-        visit, messages = self.service.visit(request), [*earlier, {"role": "user", "content": prompt or ""}]
+        visit = self.service.visit(request)
+        messages: PromptLike = [*earlier, {"role": "user", "content": prompt or ""}]
         asked = self.service.request(visit, messages, settings_of(values), *(values[name] for name in CHOICES))
         last, seen = self.history.current(visit), cued_job(self.service, request, inputs[self.player])
         if last and last is not seen and not last.done and (last.visit, last.request) == (visit, asked):
@@ -166,7 +167,7 @@ def named_examples(given: list[Prompt] | None) -> dict[str, Prompt]:
 
 def running_speedup(job: Job | None) -> str:
     """Sums are divided, as for any figure over several races. Other models or contenders start the sum afresh."""
-    clocks, latest = [], None
+    clocks, latest = list[list[float]](), None
     while job:
         if job.end:
             record = job.end["record"]
