@@ -14,8 +14,8 @@ const TICK_MS = 66;
 const LIVE_TICK_MS = 200; // each frame takes CPU from the lanes; at half speed this is a tenth of a second of theirs
 const TREE_MS = 700; // long enough to take a tree in
 export const LIVE_RATE = 0.5;
-const LIVE_NOTE = "Playing at half speed: the lanes take turns at the CPU.";
-export const BUFFER_MS = 900; // lanes arrive in turns, so a live race starts a little behind them
+const LIVE_NOTE = "Playing at half speed: the lanes alternate on the CPU.";
+export const BUFFER_MS = 900; // the lanes alternate, so a live race starts a little behind them
 const VERDICT_ENDINGS = { true: ", with the same text.", false: ", with a different text.", null: "." };
 
 export class Player {

@@ -15,7 +15,7 @@ from core.models.pair import Pair
 from core.progress import Progress, Report, silent
 from core.prompts import Prompt
 from core.racing.contenders import BASELINE, CONTENDERS
-from core.racing.lane import Entrant, open_lanes, read_ahead
+from core.racing.lane import Entrant, open_lanes, prefill_follow_up
 from core.racing.race import take_turns
 from core.racing.steps import Lane, Step, Token
 from core.settings import Settings
@@ -160,7 +160,7 @@ def run_lanes(
     with open_lanes(prompt, entrants, owner) as lanes:
         for _ in take_turns(lanes, TIME_SLICE_SECONDS):
             check()
-        read_ahead(lanes.values() if goes_on else [])
+        prefill_follow_up(lanes.values() if goes_on else [])
         return {name: lane.result() for name, lane in lanes.items()}
 
 

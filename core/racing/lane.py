@@ -235,7 +235,7 @@ def _share_prefix(lanes: list[TimedLane], limit: int | None) -> None:
                 shared = lane.request.answer.cached_tokens
 
 
-def read_ahead(lanes: Iterable[TimedLane], should_stop: Callable[[], bool] = lambda: False) -> None:
+def prefill_follow_up(lanes: Iterable[TimedLane], should_stop: Callable[[], bool] = lambda: False) -> None:
     """Between turns, prefill the lanes' answers, so that a follow-up finds them in the prefix cache too."""
     for lane in lanes:
         pair, answer = lane.request.pair, lane.request.answer

@@ -10,7 +10,7 @@ from core.conversation import PromptLike, as_messages
 from core.models.pair import Pair
 from core.progress import Report, silent
 from core.racing.contenders import BASELINE, CHALLENGER, contender
-from core.racing.lane import Entrant, open_lanes, read_ahead
+from core.racing.lane import Entrant, open_lanes, prefill_follow_up
 from core.racing.record import Record
 from core.racing.steps import Step
 from core.settings import Settings
@@ -89,9 +89,9 @@ class Race:
     def has_finished(self, lane: str) -> bool:
         return self._lanes[lane].finished
 
-    def read_ahead(self, should_stop: Callable[[], bool] = lambda: False) -> None:
+    def prefill_follow_up(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         """After the race, off the clock, prepare for a follow-up."""
-        read_ahead(self._lanes.values(), should_stop)
+        prefill_follow_up(self._lanes.values(), should_stop)
 
     def record(self) -> Record:
         setup = self.pair.setup
@@ -123,5 +123,5 @@ def race(
         for _ in run:
             pass
     if not isinstance(prompt, str):  # a conversation is likely to go on
-        run.read_ahead()
+        run.prefill_follow_up()
     return run.record()

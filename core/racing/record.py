@@ -125,9 +125,9 @@ def _has_too_many_steps(data: dict[str, Any], most_tokens: int) -> bool:
         prompt_bytes = len(json.dumps([data["prompt"], data.get("messages"), data["settings"].get("system")]))
         prompt_steps = (prompt_bytes + TEMPLATE_TOKENS) // PREFILL_CHUNK
         for lane in (data["autoregressive"], data["speculative"]):
-            writing = sum(bool(step.get("tokens")) for step in lane["steps"])
-            # Each model reads the prompt, and the draft may catch up before any round.
-            if writing > cap or len(lane["steps"]) - writing > 2 * prompt_steps + writing:
+            decoding = sum(bool(step.get("tokens")) for step in lane["steps"])
+            # Each model prefills the prompt, and the draft may catch up before any round.
+            if decoding > cap or len(lane["steps"]) - decoding > 2 * prompt_steps + decoding:
                 return True
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         pass  # validation names what is wrong

@@ -119,7 +119,7 @@ class Worker:
         with suppress(Empty):
             return self._requests.get(timeout=IDLE_SECONDS)
         if race:
-            race.read_ahead(should_stop=lambda: not self._requests.empty())
+            race.prefill_follow_up(should_stop=lambda: not self._requests.empty())
         del race  # a finished race's prompt isn't kept
         return self._requests.get()
 
