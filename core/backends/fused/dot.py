@@ -5,8 +5,8 @@ Weights come in tiles of 32 outputs, and a tile in chunks of 32 inputs. A 4-bit 
     a chunk at 8 bits     [8 steps][32 outputs][4 inputs]
     a chunk at 4 bits     [8 steps][16 outputs][4 inputs], with outputs 16 to 31 in the high nibbles
 
-A *sweep* multiplies a slab of 8 chunks by a few rows, whose sums stay in registers. The first sweep of a slab also
-unpacks its weights, and leaves them in the L1 cache for the sweeps of any further rows.
+A *sweep* multiplies a slab of 8 chunks by a few rows, whose sums stay in registers. In a wide pass, a slab's first
+sweep leaves its unpacked weights in the L1 cache for the others. In a narrow one, storing them would cost more.
 
 x86 multiplies unsigned bytes by signed ones. So 128 is added to each weight, and each sum starts at -128 × Σx.
 
@@ -43,6 +43,7 @@ RUN = {8: 1, 4: 4}  # chunks, by the weights' bits
 WEIGHT_NORM = {8: 215, 4: 107}  # Euclidean, of a run's half
 INPUT_NORM = 152  # of a chunk's half: times √RUN and WEIGHT_NORM, it is under 2**15
 INPUT_PAIR = 128  # |x0| + |x1| of neighbours: 255 times this is under 2**15 too
+LONE_SWEEPS = 5  # up to this many, unpacking again beats storing: where the two costs crossed at 4 bits on a Zen 3
 PREFETCH_LEAD = 2048  # bytes beyond the next slab's start
 
 
@@ -83,30 +84,35 @@ RUN_HERE = RUN if DOT.is_narrow else dict.fromkeys(RUN, SLAB)  # sums of 32 bits
 def multiply(sums: NDArray[np.int32], tile: Bytes, records: Bytes, unpacked: Bytes, run: int) -> None:
     """sums[row, output] = Σ x[row, input] × weight[output, input], over one tile. `records` is [slab][row]."""
     rows, size = len(sums), tile.strides[0]
-    first = 1 + (rows - 1) % SWEEP_ROWS
+    sharing = rows - rows % SWEEP_ROWS if rows > LONE_SWEEPS * SWEEP_ROWS else 0  # rows that share unpacked weights
     sums[:] = 0
     for chunk in range(0, len(tile), SLAB):
-        slab, x = tile[chunk : chunk + SLAB], records[chunk // SLAB]
-        # Each sweep prefetches its share of the next slab, so that memory is never idle.
-        ahead, share = SLAB * size + PREFETCH_LEAD, size // (rows + 1) + 1
-        _first_sweep(first, slab.shape[2] // STEP, sums, slab, x, unpacked, run, ahead, (first + 1) * share)
-        for row in range(first, rows, SWEEP_ROWS):
-            later = ahead + (row + 1) * share * len(slab)
-            _later_sweep(sums[row:], slab, x[row:], unpacked, run, later, SWEEP_ROWS * share)
+        slab, x, bits = tile[chunk : chunk + SLAB], records[chunk // SLAB], tile.shape[2] // STEP
+        for row in range(0, rows, SWEEP_ROWS):
+            # Each sweep prefetches its share of the next slab, so that memory is never idle.
+            some, share = min(SWEEP_ROWS, rows - row), size // rows + 1
+            ahead = SLAB * size + PREFETCH_LEAD + row * share * len(slab)
+            if row < sharing:
+                _sharing_sweep(0 if row else bits, sums[row:], slab, x[row:], unpacked, run, ahead, some * share)
+            else:
+                _lone_sweep(some, bits, sums[row:], slab, x[row:], unpacked, run, ahead, some * share)
 
 
 @emitted(types.void)
-def _first_sweep(builder: Builder, rows: ir.Value, bits: ir.Value, *arguments: Any) -> None:
+def _lone_sweep(builder: Builder, rows: ir.Value, bits: ir.Value, *arguments: Any) -> None:
     for known_bits in jit.cases(builder, bits, (4, 8)):
         for known_rows in jit.cases(builder, rows, range(1, DOT.rows + 1)):
-            sweep(builder, known_rows, known_bits, *arguments)
+            sweep(builder, known_rows, known_bits, *arguments, keep=False)
 
 
-_later_sweep = emitted(types.void)(lambda builder, *arguments: sweep(builder, DOT.rows, None, *arguments))
+@emitted(types.void)
+def _sharing_sweep(builder: Builder, bits: ir.Value, *arguments: Any) -> None:
+    for known_bits in jit.cases(builder, bits, (4, 8, 0)):
+        sweep(builder, DOT.rows, known_bits or None, *arguments)
 
 
-def sweep(builder: Builder, rows: int, bits: int | None, *arguments: Any) -> None:
-    """Add a slab's products to some rows' sums. Without `bits`, its weights are in `unpacked` already."""
+def sweep(builder: Builder, rows: int, bits: int | None, *arguments: Any, keep: bool = True) -> None:
+    """Add a slab's products to some rows' sums. `keep` leaves its weights in `unpacked`, for a sweep without `bits`."""
     sums, slab, x, unpacked, run, ahead, share = arguments
     size, groups, chunks = STEP * DOT.outputs, TILE // DOT.outputs // DOT.registers, jit.length(builder, slab)
     kind = ir.VectorType(I16, size // 2 if DOT.multiply else size) if DOT.is_narrow else ir.VectorType(I32, DOT.outputs)
@@ -133,7 +139,7 @@ def sweep(builder: Builder, rows: int, bits: int | None, *arguments: Any) -> Non
             packed = pointer(builder, jit.row_of(builder, slab, chunk), I8, group)
             kept = pointer(builder, unpacked.data, I8, builder.mul(chunk, I64(CHUNK * TILE)), group)
             for step in range(STEPS):
-                weights = [_weights(builder, bits, packed, kept, step, place) for place in places]
+                weights = [_weights(builder, bits, keep, packed, kept, step, place) for place in places]
                 for row, registers in enumerate(held):
                     four = pointer(builder, x.data, I32, builder.mul(chunk, I64(CHUNK)), row * RECORD + STEP * step)
                     inputs = builder.bitcast(broadcast(builder, builder.load(four), DOT.outputs), weights[0].type)
@@ -146,7 +152,7 @@ def sweep(builder: Builder, rows: int, bits: int | None, *arguments: Any) -> Non
                 builder.store(builder.add(builder.load(total, align=4), more), total, align=4)
 
 
-def _weights(builder: Builder, bits: int | None, packed: ir.Value, kept: ir.Value, step: int, place: int) -> ir.Value:
+def _weights(builder: Builder, bits: int | None, keep: bool, packed: Any, kept: Any, step: int, place: int) -> ir.Value:
     """A register of weights as the multiplication takes them."""
     kind, half = ir.VectorType(I8, STEP * DOT.outputs), HALF_STEP
     kept = pointer(builder, kept, kind, 2 * half * step + place)
@@ -159,7 +165,8 @@ def _weights(builder: Builder, bits: int | None, packed: ir.Value, kept: ir.Valu
         both = builder.load(pointer(builder, packed, kind, half * step + place % half), align=1)
         codes = builder.lshr(both, kind(4)) if place >= half else builder.and_(both, kind(15))
         weights = call(builder, DOT.lookup, kind, kind([n ^ -DOT.offset for n in LEVELS] * (kind.count // 16)), codes)
-    builder.store(weights, kept, align=1)
+    if keep:
+        builder.store(weights, kept, align=1)
     return weights
 
 

@@ -19,7 +19,7 @@ from core.backends.fused import dot, jit, vectors
 from core.backends.fused.dot import CHUNK, DOTS, INPUT_NORM, INPUT_PAIR, LEVELS, RECORD, RUN, SLAB, TILE, WEIGHT_NORM
 from core.backends.fused.rounding import tiled
 
-ROWS, INPUTS = 13, (SLAB + 5) * CHUNK  # so that the last slab and the last run are partial
+ROWS, INPUTS = 63, (SLAB + 5) * CHUNK  # so that the last slab and the last run are partial
 PROCESSORS = {
     "AVX-512 VNNI": ("x86_64-linux-gnu", "znver4", "vpdpbusd"),
     "AVX-512": ("x86_64-linux-gnu", "skylake-avx512", "vpmaddubsw"),
@@ -68,7 +68,7 @@ def assert_exact(monkeypatch, chosen):
 
     chance = np.random.default_rng(0)
     for bits in (8, 4):
-        for rows in range(1, ROWS + 1):
+        for rows in (*range(1, 14), 25, 26, 30, 60, ROWS):  # on both sides of where sweeps begin to share weights
             x = chance.normal(size=(rows, INPUTS)) * (
                 chance.random((rows, INPUTS)) < chance.uniform(0.05, 1, (rows, 1))
             )
