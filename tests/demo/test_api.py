@@ -442,7 +442,7 @@ def test_openais_client_runs_a_tool_loop(streaming):
 def test_each_request_gets_a_log_line_with_no_text_and_is_counted(caplog):
     caplog.set_level(logging.INFO, "demo.api")
     with serving(long_memory(seconds=0.001)) as api:
-        answer = api.complete(PRIVATE, max_tokens=20, seed=1, user=PRIVATE, extra_body={"k": 3}).choices[0].text
+        answer = api.complete(PRIVATE, max_tokens=20, seed=2, user=PRIVATE, extra_body={"k": 3}).choices[0].text
         api.raw.post(f"completions?{PRIVATE}", json={PRIVATE: 1})
         api.raw.get(f"models/{PRIVATE}")
         api.raw.get(PRIVATE)
