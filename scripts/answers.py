@@ -22,7 +22,7 @@ import numpy as np
 from core import Settings, load_pair
 from core.backends.base import Feed, LanguageModel, Logits, Sequence
 from core.backends.blocks import BlockPool
-from core.backends.uncached import forward_uncached
+from core.backends.uncached import read_afresh
 from core.decoding.answer import Answer
 from core.drafters.lookup import Lookup
 from core.engine.batch import Batch
@@ -93,7 +93,7 @@ def record(prompts: Path) -> list[Recorded]:
     serve([Request(pair, answer, "none", note) for answer, note in zip(answers, notes, strict=True)])
     for prompt, written, rows in zip(chosen, answers, target, strict=True):
         asked, answer, stops = written.token_ids[: written.prompt_length], written.output_ids, list(pair.stop_tokens)
-        draft = forward_uncached(pair.draft, asked + answer[:-1], len(answer))
+        draft = read_afresh(pair.draft, asked + answer[:-1], len(answer))
         texts = [asked, answer, stops, pair.tokenizer.encode_part(prompt.prediction)]
         recorded.append(Recorded.of(prompt.group, texts, np.array(rows), draft))
     return recorded

@@ -13,7 +13,7 @@ from core.backends.openvino.llama import read_llama
 from core.backends.openvino.openvino_core import runtime_properties
 from core.backends.openvino.paged import PagedModel
 from core.backends.selfcheck import divergence
-from core.backends.uncached import forward_uncached
+from core.backends.uncached import read_afresh
 
 ACCURACY_FILE, REFERENCE_FILE = "accuracy.json", "reference.npz"
 
@@ -50,4 +50,4 @@ def fused_divergence(prepared: Path, model: LanguageModel) -> float:
 
 def _moved(reference: Logits, model: LanguageModel, sample: list[int]) -> float:
     """The mean KL divergence, but for the first token, which has no context."""
-    return float(divergence(reference, forward_uncached(model, sample, len(sample)))[1:].mean())
+    return float(divergence(reference, read_afresh(model, sample, len(sample)))[1:].mean())

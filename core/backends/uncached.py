@@ -19,10 +19,10 @@ class Uncached(LanguageModel):
         for feed in feeds:
             self._texts.setdefault(feed.sequence, [])[feed.sequence.length :] = feed.tokens
             feed.sequence.extend(feed)
-        return [forward_uncached(self._model, self._texts[feed.sequence], feed.logits_to_keep) for feed in feeds]
+        return [read_afresh(self._model, self._texts[feed.sequence], feed.logits_to_keep) for feed in feeds]
 
 
-def forward_uncached(model: LanguageModel, text: list[int], rows: int) -> Logits:
+def read_afresh(model: LanguageModel, text: list[int], rows: int) -> Logits:
     """The last rows of logits, from one prefill of the whole text."""
     with closing(model.open(len(text), exact=False, reserved=0)) as sequence:
         return model.forward([Feed(sequence, text, rows, is_prompt=True)])[0]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from core.backends.uncached import Uncached, forward_uncached
+from core.backends.uncached import Uncached, read_afresh
 from core.bench.comparison import Cell, Comparison, ranked, rounded
 from core.bench.study import Chart, Result, Study, entrant, series_of
 from core.errors import UserError
@@ -119,6 +119,6 @@ def _agreement(study: Study, pair: Pair, answers: list[list[int]]) -> float:
     same = []
     for prompt, answer in zip(study.prompts, answers, strict=True):
         study.check()
-        logits = forward_uncached(pair.target, study.encode(prompt) + answer[:-1], len(answer))
+        logits = read_afresh(pair.target, study.encode(prompt) + answer[:-1], len(answer))
         same += list(logits.argmax(axis=-1) == answer)
     return float(np.mean(same))

@@ -8,7 +8,7 @@ from core.backends import cpu
 from core.backends.fused.model import FusedModel
 from core.backends.llama import why_not_llama
 from core.backends.selfcheck import divergence
-from core.backends.uncached import forward_uncached
+from core.backends.uncached import read_afresh
 from core.models import selection
 from core.models.loading import FUSED_VARIANT, OPENVINO_VARIANT, needs_another_target, variant
 from core.models.spec import PairSpec
@@ -43,7 +43,7 @@ def test_a_family_gives_transformers_logits_with_no_original_at_hand(family, tmp
     with torch.no_grad():
         expected = original(torch.tensor([text])).logits[0].numpy()
     assert (pair.setup.target.kernels, pair.setup.bit_identical) == ("fused", True)
-    assert divergence(expected, forward_uncached(pair.target, text, len(text))).mean() < 0.005
+    assert divergence(expected, read_afresh(pair.target, text, len(text))).mean() < 0.005
 
 
 def test_the_draft_is_fused_by_default_and_never_changes_the_text(qwen):

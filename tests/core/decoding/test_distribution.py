@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from core import Settings
-from core.backends.uncached import Uncached, forward_uncached
+from core.backends.uncached import Uncached, read_afresh
 from core.decoding import rules
 from core.decoding.sampling import Distribution, distribution
 from core.decoding.tree import Node
@@ -93,7 +93,7 @@ def test_models_on_openvino_reproduce_the_target(tiny_pair, rule):
         if len(tokens) == 3:
             return {tokens: chance}
         text = [*prompt, *tokens]
-        p = reference(forward_uncached(pair.target, text, 1)[0], text, **filters)
+        p = reference(read_afresh(pair.target, text, 1)[0], text, **filters)
         return {k: v for t in np.flatnonzero(p) for k, v in chances_after((*tokens, int(t)), chance * p[t]).items()}
 
     settings = {"max_new_tokens": 3, "rule": rule, "drafter": "model", "k": 2, **filters}

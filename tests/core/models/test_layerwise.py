@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from core import UserError, load_pair, machine
 from core.backends.derived import REFERENCE_FILE
 from core.backends.selfcheck import divergence
-from core.backends.uncached import forward_uncached
+from core.backends.uncached import read_afresh
 from core.models import costs
 from core.models.spec import PairSpec
 from core.models.store import conversions, prepare
@@ -70,7 +70,7 @@ def test_a_family_gives_transformers_logits_and_needs_no_conversion(family, tmp_
                 for t in (TEXT, reference["tokens"].tolist())
             )
             assert divergence(sample, reference["logits"]).max() < 1e-4
-        assert divergence(expected, forward_uncached(pair.target, TEXT, len(TEXT))).mean() < most
+        assert divergence(expected, read_afresh(pair.target, TEXT, len(TEXT))).mean() < most
     assert variants() == ["fused-int4", "fused-int8"]
 
 

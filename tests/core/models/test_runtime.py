@@ -14,7 +14,7 @@ from core.backends.base import Feed, UnsupportedError
 from core.backends.openvino import graph, integer
 from core.backends.openvino.openvino_core import openvino_core
 from core.backends.selfcheck import SAMPLE, divergence, widest_exact_pass
-from core.backends.uncached import forward_uncached
+from core.backends.uncached import read_afresh
 from core.engine.batch import Batch
 from core.models import costs
 from tests.core.engine.test_batch import run, submit
@@ -102,7 +102,7 @@ def test_integer_kernels_stay_close_and_exact(small_pair, untimed):
     pair = load_pair(**SMALL | {"kernels": "integer", "draft": None})
     text = pair.encode(PROMPT, raw=False) + race(small_pair, PROMPT, max_new_tokens=40).speculative.token_ids
     assert (pair.setup.target.kernels, pair.setup.bit_identical) == ("integer", True)
-    assert 0 < divergence(*(forward_uncached(each.target, text, 40) for each in (small_pair, pair))).mean() < 0.03
+    assert 0 < divergence(*(read_afresh(each.target, text, 40) for each in (small_pair, pair))).mean() < 0.03
 
 
 @pytest.mark.parametrize("form", get_args(integer.Form))
@@ -147,7 +147,7 @@ def test_a_refused_fast_path_falls_back_and_says_so(monkeypatch, tiny, tiny_pair
         pair.target.forward([Feed(sequence, [*text[:-1], 5, 6, 7], is_prompt=True)])
         sequence.roll_back(len(text) - 1)
         (logits,) = pair.target.forward([Feed(sequence, text[-1:])])
-    assert divergence(forward_uncached(tiny_pair.target, text, 1), logits)[0] < 0.03
+    assert divergence(read_afresh(tiny_pair.target, text, 1), logits)[0] < 0.03
 
 
 def test_the_check_at_load_finds_rounding_and_wrong_logits():
@@ -190,7 +190,7 @@ def test_a_real_model_is_fused_and_stays_close(small_pair, untimed):
     record = race(pair, "Explain in a few sentences why the sky is blue.", max_new_tokens=40, k=4)
     assert (record.setup.target.kernels, record.setup.draft.kernels, record.identical) == ("fused", "fused", True)
     text = pair.encode(record.prompt) + record.speculative.token_ids
-    assert 0 < divergence(*(forward_uncached(each.target, text, 40) for each in (small_pair, pair))).mean() < 0.015
+    assert 0 < divergence(*(read_afresh(each.target, text, 40) for each in (small_pair, pair))).mean() < 0.015
     assert (small_pair.setup.draft.kernels, small_pair.setup.draft.precision) == ("fused", "int4")
 
 

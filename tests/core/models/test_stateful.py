@@ -10,7 +10,7 @@ from core.backends.base import Feed
 from core.backends.blocks import prefix_keys
 from core.backends.openvino import stateful
 from core.backends.selfcheck import divergence
-from core.backends.uncached import forward_uncached
+from core.backends.uncached import read_afresh
 from core.engine.engine import forget
 from demo.view.verdict import verdict
 
@@ -58,7 +58,7 @@ def test_a_rollback_copies_nothing(pair, monkeypatch):
     assert record.speculative.accepted < record.speculative.drafted
     # Whatever the rounding, each token must be the target's first choice, or tie with it.
     written = record.speculative.token_ids
-    logits = forward_uncached(pair.target, pair.encode("Count") + written[:-1], len(written))
+    logits = read_afresh(pair.target, pair.encode("Count") + written[:-1], len(written))
     assert (logits.max(axis=1) - logits[range(len(written)), written]).max() < 0.1
     assert ("masked guesses" in verdict(record).sameness) == (not record.setup.bit_identical)
 
