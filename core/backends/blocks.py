@@ -103,9 +103,8 @@ class BlockPool:
                 self.cached[key], self._keys[block] = block, key
 
     def release(self, sequence: Hashable) -> None:
-        for block in reversed(
-            self.tables.pop(sequence, BlockTable()).blocks
-        ):  # so that a text's start outlasts its end
+        table = self.tables.pop(sequence, BlockTable())
+        for block in reversed(table.blocks):  # so that a text's start outlasts its end
             self._users[block] -= 1
             if not self._users[block] and block in self._keys:
                 self.idle[block] = None
